@@ -1,0 +1,89 @@
+//! Running other programs, and scratch space for them.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitStatus, Stdio};
+use std::time::SystemTime;
+use std::{env, fmt, fs, process};
+
+use anyhow::{Context, Result};
+
+/// A program ran and failed. Its exit code becomes ours.
+#[derive(Debug)]
+pub struct Failed {
+    pub what: String,
+    pub code: u8,
+}
+
+impl fmt::Display for Failed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} failed with status {}", self.what, self.code)
+    }
+}
+
+impl std::error::Error for Failed {}
+
+/// Runs `command` to its successful end.
+pub fn run(command: &mut Command) -> Result<()> {
+    let status = command.status().with_context(|| cannot_start(command))?;
+    check(command, status)
+}
+
+/// Runs `command` to its successful end, and gives its standard output.
+pub fn output(command: &mut Command) -> Result<String> {
+    let output = command.stderr(Stdio::inherit()).output();
+    let output = output.with_context(|| cannot_start(command))?;
+    check(command, output.status)?;
+    Ok(String::from_utf8(output.stdout)?)
+}
+
+fn cannot_start(command: &Command) -> String {
+    format!("cannot start {}", command.get_program().display())
+}
+
+fn check(command: &Command, status: ExitStatus) -> Result<()> {
+    if status.success() {
+        return Ok(());
+    }
+    let program = Path::new(command.get_program()).file_name();
+    let first = command.get_args().next().unwrap_or_default().display();
+    let what = format!("`{} {first}`", program.unwrap_or_default().display());
+    let code = status.code().and_then(|code| code.try_into().ok());
+    let code = code.unwrap_or(1);
+    Err(Failed { what, code }.into())
+}
+
+/// `PATH`, with the directories of administrators' tools, which users' paths lack on Debian.
+pub fn admin_path() -> String {
+    format!("{}:/usr/sbin:/sbin", env::var("PATH").unwrap_or_default())
+}
+
+/// Announces a step.
+pub fn heading(text: &str) {
+    eprintln!("\n==> {text}");
+}
+
+/// A new directory, which is removed on drop.
+#[derive(Debug)]
+pub struct Scratch(PathBuf);
+
+impl Scratch {
+    pub fn new_in(parent: &Path) -> Result<Self> {
+        let nanos = SystemTime::UNIX_EPOCH.elapsed()?.as_nanos();
+        let path = parent.join(format!("xtask-{}-{nanos:x}", process::id()));
+        fs::create_dir_all(parent)
+            .and_then(|()| fs::create_dir(&path))
+            .with_context(|| format!("cannot create {}", path.display()))?;
+        Ok(Self(path.canonicalize()?))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        // It may have been renamed, to keep it.
+        let _ = fs::remove_dir_all(&self.0);
+    }
+}
