@@ -22,20 +22,18 @@ Installs the Debian packages that are missing. With no part named, all three run
   --layout      the FFI layouts against those of rdma-sys, which needs libclang 14
   --device      the suites that take TOKIO_RDMA_FABRIC=verbs: on a card if there is one, else in
                 the guest. The suite `guest` changes the network, so it always runs in the guest.
-  --suite NAME  only this device suite, such as `conformance`, `api` or `guest`; implies --device
+  --suite NAME  only this device suite, such as `api`, `conformance`, `programs` or `guest`
   FILTER        only the tests whose names contain this
 
 For example: cargo xtask test --suite api fetch_add -- --nocapture";
 
-/// The packages whose integration tests run on verbs, and which of them; `None` is all.
-const DEVICE_SUITES: &[(&str, Option<&str>)] = &[
-    ("interop", Some("conformance")),
-    ("tokio-rdma", Some("api")),
-    ("tokio-rdma-cli", None),
-];
+/// The packages whose integration tests take `TOKIO_RDMA_FABRIC`, and so run on verbs too.
+const DEVICE_PACKAGES: &[&str] = &["interop", "tokio-rdma", "tokio-rdma-cli"];
 /// The suite that needs the guest's network and root, and the feature that builds it.
 const GUEST_SUITE: &str = "guest";
 const GUEST_FEATURE: &str = "interop/guest";
+/// The other suite that runs the examples.
+const EXAMPLES_SUITE: &str = "programs";
 /// For the C peers, and the programs of rdma-core that we talk to.
 const GUEST_SUITE_PACKAGES: &[&str] = &["gcc", "libc6-dev", "librdmacm-dev", "rdmacm-utils"];
 
@@ -152,13 +150,8 @@ fn layout_tests() -> Result<String> {
 
 fn device_tests(workspace: &Workspace, options: &Options) -> Result<Vec<String>> {
     process::heading("Building the device tests");
-    let mut names = vec![GUEST_SUITE];
-    for &(package, suite) in DEVICE_SUITES {
-        match suite {
-            Some(name) => names.push(name),
-            None => names.extend(workspace.tests(package)),
-        }
-    }
+    let packages = DEVICE_PACKAGES.iter();
+    let mut names: Vec<&str> = packages.flat_map(|name| workspace.tests(name)).collect();
     if let Some(unknown) = options.suites.iter().find(|s| !names.contains(&s.as_str())) {
         bail!("there is no suite `{unknown}`, only {}", names.join(", "));
     }
@@ -170,6 +163,7 @@ fn device_tests(workspace: &Workspace, options: &Options) -> Result<Vec<String>>
     let mut portable = Vec::new();
     if !names.is_empty() {
         let mut build = cargo_workspace("build", workspace);
+        build.args(names.contains(&EXAMPLES_SUITE).then_some("--examples"));
         portable = stage.add(build.args(names.iter().map(|name| format!("--test={name}"))))?;
     }
     let mut in_guest = Vec::new();
@@ -194,7 +188,7 @@ fn device_tests(workspace: &Workspace, options: &Options) -> Result<Vec<String>>
     match card().filter(|_| !portable.is_empty()) {
         Some(card) => {
             process::heading(&format!("Device tests, on {card}"));
-            debian::install(&["ibverbs-providers", "librdmacm1"])?;
+            debian::install(&["ibverbs-providers", "rdmacm-utils"])?;
             process::run(&mut stage.runner(&portable, options))?;
             summary.push(passed(&portable, &card));
         }
@@ -260,7 +254,11 @@ impl Stage {
 
     fn link(&self, executable: &Path, name: &str) -> Result<PathBuf> {
         let link = self.0.path().join(name);
-        ensure!(!link.exists(), "two packages both build {name}: rename one");
+        if link.exists() {
+            let is_test = name.starts_with("tests/");
+            ensure!(!is_test, "two packages both build {name}: rename one");
+            return Ok(link);
+        }
         fs::create_dir_all(link.with_file_name(""))?;
         fs::hard_link(executable, &link)
             .or_else(|_| fs::copy(executable, &link).map(drop))

@@ -42,7 +42,8 @@ const PACKAGES: &[&str] = &[
     "xz-utils",
     "iproute2",
     "ibverbs-providers",
-    "librdmacm1",
+    // This brings librdmacm, whose own package differs between releases.
+    "rdmacm-utils",
 ];
 /// Linux 6.12 on Debian 12, and on Debian 13.
 const KERNELS: &str = "linux-image-6.12-amd64 linux-image-amd64";
