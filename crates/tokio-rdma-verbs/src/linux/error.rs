@@ -1,0 +1,293 @@
+//! Turns an errno into its cause and cure, which depend on what was attempted.
+#![expect(unsafe_code, reason = "it calls getrlimit")]
+
+use std::net::{IpAddr, SocketAddr};
+use std::{fmt, io};
+
+use libc::{
+    EACCES, EADDRINUSE, EADDRNOTAVAIL, EAFNOSUPPORT, EAGAIN, EFAULT, EHOSTUNREACH, EINVAL, EIO,
+    EMFILE, ENETUNREACH, ENFILE, ENODEV, ENOMEM, ENOSPC, ENXIO, EOPNOTSUPP, EPERM,
+};
+use tokio_rdma_device::{Error, ErrorKind, QueueSizes};
+
+use super::device;
+use super::ports::HostAddresses;
+
+const PORT_CURE: &str = "the port is in use: choose another, or stop the program that `rdma \
+                         resource show cm_id` shows on it";
+
+/// What a failed call was for.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Attempt {
+    Start,
+    CreateId,
+    SetPath,
+    Bind(SocketAddr),
+    Listen(Option<SocketAddr>),
+    Resolve(Option<SocketAddr>, SocketAddr),
+    ResolveRoute,
+    Connect,
+    Accept,
+    Reject,
+    Disconnect,
+    CreateDomain,
+    Register(usize),
+    CreateChannel,
+    CreateCompletionQueue(u32),
+    CreateQueuePair(QueueSizes),
+    Release(&'static str),
+}
+
+impl Attempt {
+    /// The error for a call that the system failed.
+    pub fn failed(self, os: io::Error) -> Error {
+        let (kind, cure) = self.explain(os.raw_os_error().unwrap_or(0));
+        Error::new(kind, format!("cannot {self}: {os}; {cure}")).with_os(os)
+    }
+
+    /// The error for a call that was not worth making.
+    pub fn refused(self, because: impl fmt::Display) -> Error {
+        Error::new(ErrorKind::InvalidInput, format!("cannot {self}: {because}"))
+    }
+
+    fn explain(self, errno: i32) -> (ErrorKind, String) {
+        use Attempt::*;
+        use ErrorKind::*;
+
+        let pins = matches!(
+            self,
+            Register(_) | CreateCompletionQueue(_) | CreateQueuePair(_)
+        );
+        let (kind, cure) = match (self, errno) {
+            // The kernel gives this errno for a taken port too, if a wildcard is on either side.
+            (Bind(addr) | Listen(Some(addr)) | Resolve(Some(addr), _), EADDRNOTAVAIL)
+                if addr.port() != 0 && is_local(addr.ip()) =>
+            {
+                (AddrInUse, PORT_CURE)
+            }
+            (Bind(addr), EADDRNOTAVAIL) if addr.ip().is_unspecified() => (
+                Exhausted,
+                "no port is free: widen the sysctl net.ipv4.ip_local_port_range",
+            ),
+            (_, EMFILE) => return (Exhausted, descriptor_cure()),
+            (_, ENOMEM | EPERM) if pins => return (Exhausted, memlock_cure(limit(Limit::Memlock))),
+            (Bind(_) | Listen(_) | Resolve(..), ENODEV | EADDRNOTAVAIL | EAFNOSUPPORT)
+            | (Resolve(..), ENETUNREACH | EHOSTUNREACH) => {
+                return (AddrNotAvailable, address_cure(&device::addresses()));
+            }
+            (_, ENFILE) => (
+                Exhausted,
+                "the system is out of descriptors: raise the sysctl fs.file-max",
+            ),
+            (Start, EAGAIN) => (
+                Exhausted,
+                "no thread can be started: raise `ulimit -u` or the cgroup's pids.max",
+            ),
+            (_, ENOMEM | ENOSPC | EAGAIN) => (
+                Exhausted,
+                "the host or the device is out of resources: compare `rdma resource` with the \
+                 limits in `ibv_devinfo -v` and the cgroup's rdma.max",
+            ),
+            (_, EADDRINUSE) => (AddrInUse, PORT_CURE),
+            (Bind(addr), EACCES) if (1..1024).contains(&addr.port()) => (
+                PermissionDenied,
+                "a port below 1024 needs CAP_NET_BIND_SERVICE: choose a higher one",
+            ),
+            (_, EACCES | EPERM) => (
+                PermissionDenied,
+                "the process needs to read and write /dev/infiniband/*, and must not change its \
+                 user after it first opens RDMA",
+            ),
+            (Register(_), EFAULT | EOPNOTSUPP) => (
+                InvalidInput,
+                "the kernel cannot pin these pages with these rights, as with a read-only mapping \
+                 or a shared mapping of a file on disk: use heap, anonymous or tmpfs memory",
+            ),
+            (Register(_), EINVAL) => (
+                InvalidInput,
+                "remote write and atomic rights need local write too, and the length can be at \
+                 most max_mr_size of `ibv_devinfo -v`",
+            ),
+            (CreateCompletionQueue(_) | CreateQueuePair(_), EINVAL) => (
+                InvalidInput,
+                "ask for smaller queues or fewer segments; `ibv_devinfo -v` shows the limits",
+            ),
+            (CreateQueuePair(_), EOPNOTSUPP) => (
+                InvalidInput,
+                "the device has no reliable connections: use another device",
+            ),
+            (Bind(SocketAddr::V6(addr)) | Resolve(_, SocketAddr::V6(addr)), EINVAL)
+                if addr.ip().is_unicast_link_local() && addr.scope_id() == 0 =>
+            {
+                (
+                    InvalidInput,
+                    "a link-local address needs its interface's index, as in [fe80::1%2]:7471",
+                )
+            }
+            (Resolve(Some(source), destination), EINVAL)
+                if source.is_ipv4() != destination.is_ipv4() =>
+            {
+                (InvalidInput, "give both addresses as IPv4, or both as IPv6")
+            }
+            (Accept | Reject, EINVAL) => (
+                InvalidInput,
+                "the peer has given up waiting, or the request was already answered",
+            ),
+            (Disconnect, EINVAL) => (InvalidInput, "the id is not connected"),
+            (_, EINVAL) => (
+                InvalidInput,
+                "an argument is out of range, or the call is out of the order in rdma_cm(7)",
+            ),
+            (_, EIO | ENODEV | ENXIO) => (
+                DeviceRemoved,
+                "the device has been removed or has failed: see `rdma link` and `dmesg`",
+            ),
+            _ => (Other, "`dmesg` may have the driver's reason"),
+        };
+        (kind, cure.to_owned())
+    }
+}
+
+impl fmt::Display for Attempt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Start => write!(f, "start using RDMA"),
+            Self::CreateId => write!(f, "create a connection id"),
+            Self::SetPath => write!(f, "set the ACK timeout and type of service"),
+            Self::Bind(addr) => write!(f, "bind to {addr}"),
+            Self::Listen(Some(addr)) => write!(f, "listen on {addr}"),
+            Self::Listen(None) => write!(f, "listen"),
+            Self::Resolve(Some(source), addr) => write!(f, "resolve {addr} from {source}"),
+            Self::Resolve(None, addr) => write!(f, "resolve {addr}"),
+            Self::ResolveRoute => write!(f, "resolve the route"),
+            Self::Connect => write!(f, "connect"),
+            Self::Accept => write!(f, "accept the request"),
+            Self::Reject => write!(f, "reject the request"),
+            Self::Disconnect => write!(f, "disconnect"),
+            Self::CreateDomain => write!(f, "create a protection domain"),
+            Self::Register(len) => write!(f, "register {len} bytes"),
+            Self::CreateChannel => write!(f, "create a completion channel"),
+            Self::CreateCompletionQueue(size) => {
+                write!(f, "create a completion queue of {size} entries")
+            }
+            Self::CreateQueuePair(QueueSizes {
+                send,
+                receive,
+                segments,
+                ..
+            }) => write!(
+                f,
+                "create a queue pair for {send} sends of {segments} segments and {receive} receives"
+            ),
+            Self::Release(object) => write!(f, "release a {object}, so it is leaked"),
+        }
+    }
+}
+
+fn is_local(ip: IpAddr) -> bool {
+    let ip = ip.to_canonical();
+    ip.is_unspecified() || ip.is_loopback() || HostAddresses::query().contains(ip)
+}
+
+fn memlock_cure(limit: Option<u64>) -> String {
+    match limit {
+        Some(bytes) => format!(
+            "it needs locked memory, and RLIMIT_MEMLOCK allows this process {} KiB in all: raise \
+             it with `ulimit -l unlimited`, systemd's LimitMEMLOCK=infinity or Docker's `--ulimit \
+             memlock=-1`",
+            bytes / 1024
+        ),
+        None => "RLIMIT_MEMLOCK is unlimited, so the host or the device is out of resources: \
+                 compare `rdma resource` with the limits in `ibv_devinfo -v`, and see `free`"
+            .to_owned(),
+    }
+}
+
+fn descriptor_cure() -> String {
+    let limit = limit(Limit::Descriptors).unwrap_or(u64::MAX);
+    format!("all {limit} descriptors are in use: raise `ulimit -n` or systemd's LimitNOFILE")
+}
+
+fn address_cure(addresses: &[String]) -> String {
+    if addresses.is_empty() {
+        return "no RDMA device has an address: find its interface with `rdma link`, and give \
+                that one with `ip address add`"
+            .to_owned();
+    }
+    format!(
+        "RDMA goes only through an interface that has a device, and on this host those have the \
+         addresses {}",
+        addresses.join(", ")
+    )
+}
+
+enum Limit {
+    Memlock,
+    Descriptors,
+}
+
+/// The soft limit, unless there is none.
+fn limit(which: Limit) -> Option<u64> {
+    let resource = match which {
+        Limit::Memlock => libc::RLIMIT_MEMLOCK,
+        Limit::Descriptors => libc::RLIMIT_NOFILE,
+    };
+    let mut limit = libc::rlimit {
+        rlim_cur: libc::RLIM_INFINITY,
+        rlim_max: 0,
+    };
+    // SAFETY: `limit` is writable for the call, which leaves it alone if it fails.
+    unsafe { libc::getrlimit(resource, &raw mut limit) };
+    (limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_errno_is_explained_by_what_was_attempted() {
+        use {Attempt::*, ErrorKind::*};
+
+        let addr = |text: &str| text.parse().unwrap();
+        let (v4, link_local) = (addr("192.0.2.9:80"), addr("[fe80::1]:7471"));
+        for (attempt, errno, kind, text) in [
+            (Register(8), ENOMEM, Exhausted, "RLIMIT_MEMLOCK"),
+            (Register(8), EPERM, Exhausted, "RLIMIT_MEMLOCK"),
+            (
+                CreateCompletionQueue(9),
+                ENOMEM,
+                Exhausted,
+                "RLIMIT_MEMLOCK",
+            ),
+            (CreateDomain, ENOMEM, Exhausted, "rdma resource"),
+            (Register(8), EFAULT, InvalidInput, "read-only mapping"),
+            (CreateChannel, EMFILE, Exhausted, "ulimit -n"),
+            (Listen(Some(v4)), EADDRINUSE, AddrInUse, "192.0.2.9:80"),
+            (Bind(addr("[::]:1")), EADDRNOTAVAIL, AddrInUse, "in use"),
+            (Bind(addr("[::]:0")), EADDRNOTAVAIL, Exhausted, "port_range"),
+            (Bind(v4), EADDRNOTAVAIL, AddrNotAvailable, "interface"),
+            (Bind(v4), EACCES, PermissionDenied, "CAP_NET_BIND_SERVICE"),
+            (Bind(v4), ENODEV, AddrNotAvailable, "interface"),
+            (Bind(link_local), EINVAL, InvalidInput, "link-local"),
+            (
+                Resolve(Some(v4), addr("[::1]:1")),
+                EINVAL,
+                InvalidInput,
+                "both as IPv6",
+            ),
+            (Connect, ENODEV, DeviceRemoved, "rdma link"),
+        ] {
+            let error = attempt.failed(io::Error::from_raw_os_error(errno));
+            assert_eq!(error.kind, kind, "{error}");
+            assert!(error.message.contains(text), "{error}");
+        }
+    }
+
+    #[test]
+    fn cures_carry_the_present_values() {
+        assert!(memlock_cure(Some(65536)).contains("64 KiB"));
+        assert!(!memlock_cure(None).contains("ulimit"));
+        assert!(address_cure(&["192.0.2.1 (rxe0)".into()]).ends_with("192.0.2.1 (rxe0)"));
+    }
+}
