@@ -1,5 +1,6 @@
 //! Development commands, run as `cargo xtask COMMAND`.
 
+mod bindings;
 mod cargo;
 mod debian;
 mod process;
@@ -19,6 +20,7 @@ const TASKS: &[Task] = &[
     ("test", test::HELP, test::main),
     ("vm", vm::HELP, vm::main),
     ("run-suites", suite::HELP, suite::main),
+    ("bindings", bindings::HELP, bindings::main),
 ];
 
 fn main() -> ExitCode {

@@ -1,0 +1,86 @@
+//! `cargo xtask bindings`: regenerates the checked-in bindings of libibverbs and librdmacm.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+pub const HELP: &str = "\
+Regenerate the bindings of libibverbs and librdmacm
+
+usage: cargo xtask bindings
+
+Runs bindgen over the installed headers: `apt-get install bindgen librdmacm-dev`.";
+
+const HEADER: &str = "/usr/include/rdma/rdma_cma.h";
+const OUTPUT: &str = "../tokio-rdma-verbs/src/linux/sys/bindings.rs";
+
+const FUNCTIONS: &str = "\
+    ibv_(ack_async_event|ack_cq_events|alloc_pd|create_comp_channel|create_cq|dealloc_pd|dereg_mr\
+    |destroy_comp_channel|destroy_cq|destroy_qp|fork_init|get_async_event|get_cq_event|modify_qp\
+    |query_device|query_port|reg_mr)\
+    |rdma_(accept|ack_cm_event|bind_addr|connect|create_event_channel|create_id|create_qp\
+    |destroy_event_channel|destroy_id|disconnect|free_devices|get_cm_event|get_devices|listen\
+    |notify|reject|resolve_addr|resolve_route|set_option)";
+
+/// What no function above leads to.
+const TYPES: &str = "ibv_(fork_status|port_attr|qp_attr_mask|wc_flags)|verbs_context";
+const CONSTANTS: &str = "IBV_LINK_LAYER_ETHERNET|RDMA_OPTION_ID(_TOS)?";
+
+/// Types that are only ever pointed to, which keeps their fields out.
+const OPAQUE: &str = "\
+    ibv_(ah|alloc_dm_attr|counter.*|cq_ex|cq_init_attr_ex|dm|flow.*|modify_cq_attr|mw|mw_bind\
+    |ops_wr.*|parent_domain_init_attr|qp_init_attr_ex|qp_open_attr|qp_rate_limit_attr|rwq_.*\
+    |sa_path_rec|srq.*|td|td_init_attr|values_ex|wq|wq_attr|wq_init_attr|xrcd.*)";
+
+const PRELUDE: &str = "\
+//! Generated from rdma-core's headers by `cargo xtask bindings`. Do not edit.
+#![allow(dead_code, nonstandard_style, clippy::all)]
+
+use libc::{pthread_cond_t, pthread_mutex_t};
+
+";
+
+pub fn main(args: &[String]) -> Result<()> {
+    ensure!(args.is_empty(), "`cargo xtask bindings` takes no arguments");
+    // bindgen anchors a pattern without grouping its alternatives.
+    let group = |pattern: &str| format!("({pattern})");
+    let bindgen = Command::new("bindgen")
+        .arg(HEADER)
+        .args(["--allowlist-function", &group(FUNCTIONS)])
+        .args(["--allowlist-type", &group(TYPES)])
+        .args(["--allowlist-var", &group(CONSTANTS)])
+        .args(["--opaque-type", &group(OPAQUE)])
+        // Their sizes differ between architectures, and `libc` knows them all.
+        .args([
+            "--blocklist-type",
+            &group("_*pthread_.*|__atomic_wide_counter.*"),
+        ])
+        // The C enums grow, so they stay integers.
+        .args(["--default-enum-style", "consts", "--no-prepend-enum-name"])
+        .args(["--ctypes-prefix", "libc", "--size_t-is-usize"])
+        .args([
+            "--no-derive-debug",
+            "--no-doc-comments",
+            "--no-layout-tests",
+        ])
+        .arg("--disable-header-comment")
+        .output()
+        .context("cannot run bindgen: `apt-get install bindgen librdmacm-dev`")?;
+    let complaint = String::from_utf8_lossy(&bindgen.stderr);
+    ensure!(bindgen.status.success(), "bindgen failed: {complaint}");
+
+    let items = String::from_utf8(bindgen.stdout)?;
+    let items = items.replace("\nextern \"C\" {", "\nunsafe extern \"C\" {");
+    let output = Path::new(env!("CARGO_MANIFEST_DIR")).join(OUTPUT);
+    fs::write(&output, format!("{PRELUDE}{items}"))?;
+
+    let rustfmt = Command::new("rustfmt")
+        .args(["--edition", "2024"])
+        .arg(&output)
+        .status()
+        .context("cannot run rustfmt: `rustup component add rustfmt`")?;
+    ensure!(rustfmt.success(), "rustfmt refused {}", output.display());
+    Ok(())
+}
