@@ -71,10 +71,14 @@ impl Attempt {
             ),
             (_, EMFILE) => return (Exhausted, descriptor_cure()),
             (_, ENOMEM | EPERM) if pins => return (Exhausted, memlock_cure(limit(Limit::Memlock))),
-            (Bind(_) | Listen(_) | Resolve(..), ENODEV | EADDRNOTAVAIL | EAFNOSUPPORT)
-            | (Resolve(..), ENETUNREACH | EHOSTUNREACH) => {
+            (Bind(_) | Listen(_) | Resolve(..), ENODEV | EADDRNOTAVAIL | EAFNOSUPPORT) => {
                 return (AddrNotAvailable, address_cure(&device::addresses()));
             }
+            (Resolve(..), ENETUNREACH | EHOSTUNREACH) => (
+                AddrNotAvailable,
+                "no route leads there: see `ip route get` for it, and that `rdma link` shows the \
+                 port as ACTIVE",
+            ),
             (_, ENFILE) => (
                 Exhausted,
                 "the system is out of descriptors: raise the sysctl fs.file-max",
@@ -276,6 +280,7 @@ mod tests {
                 InvalidInput,
                 "both as IPv6",
             ),
+            (Resolve(None, v4), ENETUNREACH, AddrNotAvailable, "ip route"),
             (Connect, ENODEV, DeviceRemoved, "rdma link"),
         ] {
             let error = attempt.failed(io::Error::from_raw_os_error(errno));
