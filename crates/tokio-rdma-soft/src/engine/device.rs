@@ -1,0 +1,178 @@
+//! A device: its limits, and what its objects share.
+
+use std::net::IpAddr;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, Weak};
+
+use tokio_rdma_device::{
+    self as api, AtomicCap, DeviceInfo, Engine, Error, ErrorKind, LinkLayer, Memory, Pending,
+    PortInfo, Result, Transport,
+};
+
+use super::completion::CompletionQueue;
+use super::domain::Domain;
+use super::{Probe, invalid};
+use crate::{lock, wire};
+
+/// A device with the usual limits.
+pub(crate) fn describe(name: String, engine: Engine, address: IpAddr) -> DeviceInfo {
+    DeviceInfo {
+        id: DeviceInfo::next_id(),
+        name,
+        engine,
+        transport: Transport::InfiniBand,
+        atomic_cap: AtomicCap::Hca,
+        max_initiator_depth: 128,
+        max_responder_resources: 128,
+        max_queue_depth: 1 << 15,
+        max_segments: 32,
+        max_read_segments: 32,
+        max_completions: 1 << 22,
+        completion_vectors: 1,
+        max_message: 1 << 30,
+        ports: vec![PortInfo {
+            number: 1,
+            active: true,
+            link_layer: LinkLayer::Virtual,
+            mtu: 4096,
+            interface: None,
+            addresses: vec![address],
+        }],
+    }
+}
+
+/// When a responder does its work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Execution {
+    /// At once, except that a READ is read as its reply finds room.
+    Prompt,
+    /// Whatever later requests may overtake waits until the carrier picks it.
+    Deferred,
+}
+
+#[derive(Debug)]
+pub(crate) struct Device {
+    this: Weak<Self>,
+    pub(crate) info: DeviceInfo,
+    pub(crate) probe: Arc<dyn Probe>,
+    pub(super) execution: Execution,
+    /// The second half of an atomic that has been split. There is one at most, which keeps the
+    /// atomics of this device atomic with each other.
+    pub(super) open_store: Mutex<Option<Store>>,
+    keys: AtomicU32,
+    pub(super) removed: AtomicBool,
+}
+
+#[derive(Debug)]
+pub(super) struct Store {
+    pub(super) memory: Arc<Memory>,
+    pub(super) offset: usize,
+    pub(super) value: u64,
+}
+
+impl Store {
+    pub(super) fn commit(self) {
+        if let Some(word) = self.memory.word(self.offset) {
+            word.store(self.value, Ordering::SeqCst);
+        }
+    }
+}
+
+impl Device {
+    pub(crate) fn new(info: DeviceInfo, execution: Execution, probe: Arc<dyn Probe>) -> Arc<Self> {
+        Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            info,
+            probe,
+            execution,
+            open_store: Mutex::new(None),
+            keys: AtomicU32::new(0x100),
+            removed: AtomicBool::new(false),
+        })
+    }
+
+    /// The most payload to put in one frame.
+    pub(super) fn piece(&self) -> u32 {
+        match self.execution {
+            Execution::Prompt => wire::MAX_PIECE as u32,
+            Execution::Deferred => 4096,
+        }
+    }
+
+    /// An even number that this device has not given out lately.
+    pub(super) fn next_key(&self) -> u32 {
+        self.keys.fetch_add(2, Ordering::Relaxed)
+    }
+
+    /// Finishes the atomic that is half done, if there is one.
+    pub(super) fn settle(&self) {
+        let mut open = lock(&self.open_store);
+        if let Some(store) = open.take() {
+            store.commit();
+        }
+    }
+
+    pub(crate) fn is_removed(&self) -> bool {
+        self.removed.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn present(&self) -> Result<Arc<Self>> {
+        self.this
+            .upgrade()
+            .filter(|_| !self.is_removed())
+            .ok_or_else(|| {
+                let message = format!("the device {} has been removed", self.info.name);
+                Error::new(ErrorKind::DeviceRemoved, message)
+            })
+    }
+
+    /// Refuses a value above one of the device's limits.
+    pub(super) fn within(&self, what: &str, value: u32, limit: u32) -> Result<()> {
+        if value <= limit {
+            return Ok(());
+        }
+        let name = &self.info.name;
+        Err(invalid(format!(
+            "{what} is {value}, but {name} allows at most {limit}"
+        )))
+    }
+
+    fn completion_queue(&self, capacity: u32, vector: u32) -> Result<Arc<CompletionQueue>> {
+        let device = self.present()?;
+        self.within(
+            "the completion queue's size",
+            capacity,
+            self.info.max_completions,
+        )?;
+        self.within(
+            "the completion vector",
+            vector,
+            self.info.completion_vectors - 1,
+        )?;
+        if capacity == 0 {
+            return Err(invalid("a completion queue needs at least one entry"));
+        }
+        Ok(CompletionQueue::new(device, capacity))
+    }
+}
+
+impl api::Device for Device {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn create_domain(&self) -> Pending<Arc<dyn api::ProtectionDomain>> {
+        Pending::ready(self.present().map(|device| Domain::new(device) as _))
+    }
+
+    fn create_completion_queue(
+        &self,
+        capacity: u32,
+        vector: u32,
+    ) -> Pending<Arc<dyn api::CompletionQueue>> {
+        Pending::ready(
+            self.completion_queue(capacity, vector)
+                .map(|queue| queue as _),
+        )
+    }
+}

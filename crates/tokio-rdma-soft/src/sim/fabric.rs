@@ -1,0 +1,225 @@
+//! The order in which things happen, and the task that makes them happen.
+//!
+//! Tokio's timers count milliseconds, which is far too coarse for a fabric. So a round is put a
+//! random number of *ticks* ahead, which only order it among the others, and between two ticks
+//! the task yields to every other. Timeouts and delays alone use the clock.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::future::poll_fn;
+use std::mem;
+use std::net::IpAddr;
+use std::pin::{Pin, pin};
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Mutex, Weak};
+use std::task::{Context, Poll, Wake, Waker};
+use std::time::Duration;
+
+use fastrand::Rng;
+use tokio::runtime::Handle;
+use tokio::time::{self, Instant, Sleep};
+
+use super::machine::Machine;
+use super::site::Site;
+use crate::lock;
+use crate::node::Node;
+use crate::timers::Timers;
+
+/// A paused clock moves only while every task sleeps. After this many ticks the fabric's task does,
+/// or else one task that spins on a remote word would stop time for all.
+const TICKS_PER_MILLISECOND: u64 = 2048;
+
+pub(super) struct Fabric {
+    pub(super) seed: u64,
+    pub(super) serials: AtomicU64,
+    pub(super) topology: Mutex<Topology>,
+    pub(super) agenda: Mutex<Agenda>,
+}
+
+#[derive(Default)]
+pub(super) struct Topology {
+    pub(super) hosts: u16,
+    pub(super) sites: BTreeMap<IpAddr, Arc<Site>>,
+    pub(super) partitions: BTreeSet<(u16, u16)>,
+    pub(super) seed_printed: bool,
+}
+
+pub(super) struct Agenda {
+    rng: Rng,
+    tick: u64,
+    /// By tick and serial.
+    rounds: BTreeMap<(u64, u64), Arc<Node<Machine>>>,
+    pub(super) timers: Timers<Machine>,
+    task: Task,
+}
+
+enum Task {
+    NotStarted,
+    Busy,
+    Idle(Waker),
+    /// Its runtime has gone.
+    Stopped,
+}
+
+impl Fabric {
+    pub(super) fn new(seed: u64) -> Arc<Self> {
+        let fabric = Arc::new(Self {
+            seed,
+            serials: AtomicU64::new(0),
+            topology: Mutex::default(),
+            agenda: Mutex::new(Agenda {
+                rng: Rng::with_seed(seed),
+                tick: 0,
+                rounds: BTreeMap::new(),
+                timers: Timers::default(),
+                task: Task::NotStarted,
+            }),
+        });
+        fabric.rouse();
+        fabric
+    }
+
+    pub(super) fn schedule(self: &Arc<Self>, node: Arc<Node<Machine>>) {
+        let mut agenda = lock(&self.agenda);
+        if matches!(agenda.task, Task::Stopped) {
+            return;
+        }
+        // Now and then one connection falls far behind the others.
+        let most = if agenda.rng.u8(..16) == 0 { 64 } else { 4 };
+        let tick = agenda.tick + agenda.rng.u64(1..=most);
+        agenda.rounds.insert((tick, node.serial), node);
+        let busy = matches!(agenda.task, Task::Busy);
+        drop(agenda);
+        if !busy {
+            self.rouse();
+        }
+    }
+
+    /// Lets every connection find out that a path has opened.
+    pub(super) fn wake_all(&self) {
+        let sites: Vec<_> = lock(&self.topology).sites.values().cloned().collect();
+        sites
+            .iter()
+            .flat_map(|site| site.nodes())
+            .for_each(Wake::wake);
+    }
+
+    /// Wakes the task, or starts it if there is a runtime to do that on.
+    fn rouse(self: &Arc<Self>) {
+        let mut agenda = lock(&self.agenda);
+        match (
+            mem::replace(&mut agenda.task, Task::Busy),
+            Handle::try_current(),
+        ) {
+            (Task::Idle(waker), _) => {
+                drop(agenda);
+                waker.wake();
+            }
+            (Task::NotStarted, Ok(runtime)) => {
+                let driver = Driver {
+                    fabric: Arc::downgrade(self),
+                    rng: agenda.rng.fork(),
+                };
+                drop(agenda);
+                runtime.spawn(driver.run());
+            }
+            (task, _) => agenda.task = task,
+        }
+    }
+
+    /// Schedules the connections whose alarms have rung.
+    fn ring(&self) {
+        let now = Instant::now().into_std();
+        let next = || lock(&self.agenda).timers.pop(now);
+        while let Some(node) = next() {
+            node.with(|state| state.alarm = None);
+            node.wake();
+        }
+    }
+
+    /// Moves on to the next tick that has rounds, and takes them.
+    fn poll_tick(
+        &self,
+        cx: &mut Context<'_>,
+        mut sleep: Pin<&mut Sleep>,
+        batch: &mut Vec<Arc<Node<Machine>>>,
+    ) -> Poll<u64> {
+        self.ring();
+        let mut agenda = lock(&self.agenda);
+        if let Some((&(tick, _), _)) = agenda.rounds.first_key_value() {
+            (agenda.tick, agenda.task) = (tick, Task::Busy);
+            while let Some(round) = agenda
+                .rounds
+                .first_entry()
+                .filter(|round| round.key().0 == tick)
+            {
+                batch.push(round.remove());
+            }
+            return Poll::Ready(tick);
+        }
+        agenda.task = Task::Idle(cx.waker().clone());
+        let alarm = agenda.timers.next().map(Instant::from_std);
+        drop(agenda);
+        if let Some(alarm) = alarm {
+            if sleep.deadline() != alarm {
+                sleep.as_mut().reset(alarm);
+            }
+            if sleep.poll(cx).is_ready() {
+                cx.waker().wake_by_ref();
+            }
+        }
+        Poll::Pending
+    }
+}
+
+impl Drop for Fabric {
+    fn drop(&mut self) {
+        if let Task::Idle(waker) = &lock(&self.agenda).task {
+            waker.wake_by_ref();
+        }
+    }
+}
+
+/// The task, which ends when the network has gone.
+struct Driver {
+    fabric: Weak<Fabric>,
+    rng: Rng,
+}
+
+impl Driver {
+    async fn run(mut self) {
+        let mut sleep = pin!(time::sleep(Duration::ZERO));
+        let mut batch = Vec::new();
+        let (mut checked_tick, mut checked_time) = (0, Instant::now());
+        while let Some(tick) = poll_fn(|cx| match self.fabric.upgrade() {
+            Some(fabric) => fabric.poll_tick(cx, sleep.as_mut(), &mut batch).map(Some),
+            None => Poll::Ready(None),
+        })
+        .await
+        {
+            let now = Instant::now();
+            for node in batch.drain(..) {
+                node.round(&mut self.rng, now.into_std());
+            }
+            if tick - checked_tick >= TICKS_PER_MILLISECOND {
+                if now == checked_time {
+                    time::sleep(Duration::from_millis(1)).await;
+                }
+                (checked_tick, checked_time) = (tick, Instant::now());
+            }
+            tokio::task::yield_now().await;
+        }
+    }
+}
+
+impl Drop for Driver {
+    /// Lets go of the connections, each of which holds the fabric.
+    fn drop(&mut self) {
+        if let Some(fabric) = self.fabric.upgrade() {
+            let mut agenda = lock(&fabric.agenda);
+            agenda.task = Task::Stopped;
+            let held = (mem::take(&mut agenda.rounds), mem::take(&mut agenda.timers));
+            drop(agenda);
+            drop(held);
+        }
+    }
+}

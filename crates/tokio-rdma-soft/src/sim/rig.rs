@@ -1,0 +1,146 @@
+//! What one host has been told to get wrong, and what it has done.
+
+use std::io;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use tokio_rdma_device::{Access, Depths, SendFlags, SendRequest, Status};
+
+use crate::engine::{Object, Probe};
+use crate::lock;
+
+/// What a host has done, over all its devices.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counters {
+    /// Calls of `post_send`.
+    pub posts: u64,
+    /// Requests that those calls queued.
+    pub requests: u64,
+    /// Of those, READs and atomics.
+    pub fetches: u64,
+    /// Requests with the fence flag, ignored or not.
+    pub fenced: u64,
+    /// Requests that asked for a completion.
+    pub signalled: u64,
+    /// Requests with inline data.
+    pub inline: u64,
+    /// Registrations ever made.
+    pub registrations: u64,
+    /// The most READs and atomics that were ever posted and incomplete on one queue pair.
+    pub most_fetches_outstanding: u32,
+    /// What has not been released.
+    pub live: LiveObjects,
+}
+
+/// How many objects of each kind exist. The default is none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[expect(missing_docs, reason = "each field is named after its objects")]
+pub struct LiveObjects {
+    pub ids: usize,
+    pub queue_pairs: usize,
+    pub completion_queues: usize,
+    pub domains: usize,
+    pub registrations: usize,
+}
+
+impl LiveObjects {
+    fn of(&mut self, object: Object) -> &mut usize {
+        match object {
+            Object::Id => &mut self.ids,
+            Object::QueuePair => &mut self.queue_pairs,
+            Object::CompletionQueue => &mut self.completion_queues,
+            Object::Domain => &mut self.domains,
+            Object::Registration => &mut self.registrations,
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Faults {
+    pub(super) crashed: bool,
+    pub(super) port_down: bool,
+    pub(super) delay: Duration,
+    pub(super) lose_request: bool,
+    pub(super) lose_reply: bool,
+    pub(super) post: Option<PostFault>,
+    pub(super) granted: Option<Depths>,
+    pub(super) withheld: Option<Access>,
+    /// How many fences to honour first.
+    pub(super) ignored_fence: Option<usize>,
+    /// How many requests to spare first.
+    pub(super) status: Option<(usize, Status)>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum PostFault {
+    HalfWay,
+    After(usize),
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Rig {
+    pub(super) faults: Mutex<Faults>,
+    pub(super) counters: Mutex<Counters>,
+}
+
+impl Probe for Rig {
+    fn created(&self, object: Object) {
+        let mut counters = lock(&self.counters);
+        *counters.live.of(object) += 1;
+        counters.registrations += u64::from(matches!(object, Object::Registration));
+    }
+
+    fn released(&self, object: Object) {
+        *lock(&self.counters).live.of(object) -= 1;
+    }
+
+    fn posting(&self, len: usize) {
+        lock(&self.counters).posts += 1;
+        if let Some(fault @ PostFault::HalfWay) = &mut lock(&self.faults).post {
+            *fault = PostFault::After(len / 2);
+        }
+    }
+
+    fn admit(&self, request: &mut SendRequest) -> io::Result<Option<Status>> {
+        let flags = request.flags;
+        let mut faults = lock(&self.faults);
+        if let Some(PostFault::After(spared)) = faults.post {
+            faults.post = spared.checked_sub(1).map(PostFault::After);
+            if spared == 0 {
+                return Err(io::Error::from_raw_os_error(libc::EIO));
+            }
+        }
+        if let (Some(honoured), true) = (faults.ignored_fence, flags.contains(SendFlags::FENCE)) {
+            faults.ignored_fence = honoured.checked_sub(1);
+            request.flags.set(SendFlags::FENCE, honoured > 0);
+        }
+        let injected = faults.status.take().and_then(|(spared, status)| {
+            faults.status = spared.checked_sub(1).map(|spared| (spared, status));
+            (spared == 0).then_some(status)
+        });
+        drop(faults);
+
+        let mut counters = lock(&self.counters);
+        counters.requests += 1;
+        counters.fetches += u64::from(request.opcode.fetches());
+        counters.fenced += u64::from(flags.contains(SendFlags::FENCE));
+        counters.signalled += u64::from(flags.contains(SendFlags::SIGNALED));
+        counters.inline += u64::from(flags.contains(SendFlags::INLINE));
+        Ok(injected)
+    }
+
+    fn fetches_queued(&self, count: u32) {
+        let most = &mut lock(&self.counters).most_fetches_outstanding;
+        *most = count.max(*most);
+    }
+
+    fn grant(&self, depths: Depths) -> Depths {
+        lock(&self.faults).granted.unwrap_or(depths)
+    }
+
+    fn rights(&self, rights: Access) -> Access {
+        lock(&self.faults)
+            .withheld
+            .map_or(rights, |withheld| rights - withheld)
+    }
+}
