@@ -10,6 +10,9 @@
 //! connections are ever locked together.
 
 mod engine;
+#[cfg(feature = "testing")]
+#[doc(hidden)]
+pub mod fuzz;
 mod handles;
 mod node;
 #[cfg(feature = "testing")]

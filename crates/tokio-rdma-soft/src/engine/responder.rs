@@ -421,8 +421,11 @@ impl Responder {
             }
             _ => return Sent::Nothing,
         }
+        let answered = *seq;
         self.backlog.pop_front();
         self.fetches -= 1;
+        // SENDs and WRITEs that overtook it could not be acknowledged until now.
+        self.owes_ack |= self.backlog.front().map_or(self.expected, |job| job.seq) > answered + 1;
         Sent::Frame
     }
 

@@ -1,0 +1,310 @@
+//! The in-memory fabric reorders all that it may and nothing else, and replays from its seed.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use tokio::task::yield_now;
+use tokio::time::{Instant, sleep};
+use tokio_rdma_device::*;
+use tokio_rdma_soft::sim::{Network, Profile};
+
+use crate::harness::*;
+
+const SEEDS: u64 = 40;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Kind {
+    Write,
+    Read,
+    Atomic,
+}
+
+/// Whether the second of two requests on one word ever takes effect before the first.
+async fn overtakes(profile: &Profile, first: Kind, second: Kind, flags: SendFlags) -> bool {
+    let mut seen = false;
+    for seed in 0..SEEDS {
+        let network = Network::new(seed);
+        let setup = Setup::sim(
+            &network.host_with(profile.clone()),
+            &network.host_with(profile.clone()),
+        );
+        let (mut client, server) = setup.connect().await;
+        let (word, cells) = (server.shared(8).await, client.shared(16).await);
+        let opcode = |kind, value| match kind {
+            Kind::Write => write(word.at(0)),
+            Kind::Read => read(word.at(0)),
+            Kind::Atomic => add(word.at(0), value),
+        };
+        cells.set(0, 1);
+        cells.set(8, 2);
+        client.post(&[
+            (opcode(first, 1), SIGNALED, &[cells.part(0, 8)]),
+            (opcode(second, 2), SIGNALED | flags, &[cells.part(8, 8)]),
+        ]);
+        for id in 0..2 {
+            assert_eq!(
+                client.completion().await,
+                Completion {
+                    id,
+                    ..Completion::default()
+                }
+            );
+        }
+        let mut model = 0;
+        let in_order = [(first, 1), (second, 2)].map(|(kind, value)| {
+            let prior = model;
+            model = match kind {
+                Kind::Write => value,
+                Kind::Read => prior,
+                Kind::Atomic => prior + value,
+            };
+            if kind == Kind::Write { value } else { prior }
+        });
+        seen |= ([cells.word(0), cells.word(8)], word.word(0)) != (in_order, model);
+    }
+    seen
+}
+
+#[tokio::test(start_paused = true)]
+async fn infiniband_follows_its_ordering_table() {
+    let profile = Profile::default();
+    let kinds = [Kind::Write, Kind::Read, Kind::Atomic];
+    for (first, second) in kinds
+        .into_iter()
+        .flat_map(|first| kinds.map(|second| (first, second)))
+    {
+        let needs_fence = first != Kind::Write && (first, second) != (Kind::Read, Kind::Read);
+        assert_eq!(
+            overtakes(&profile, first, second, QUIET).await,
+            needs_fence,
+            "{first:?}, {second:?}"
+        );
+        assert!(
+            !overtakes(&profile, first, second, SendFlags::FENCE).await,
+            "{first:?}, {second:?}"
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn iwarp_follows_its_ordering_table() {
+    let profile = Profile::iwarp();
+    assert!(overtakes(&profile, Kind::Write, Kind::Write, SendFlags::FENCE).await);
+    assert!(!overtakes(&profile, Kind::Write, Kind::Read, QUIET).await);
+    assert!(overtakes(&profile, Kind::Read, Kind::Write, QUIET).await);
+    assert!(!overtakes(&profile, Kind::Read, Kind::Write, SendFlags::FENCE).await);
+
+    for seed in 0..SEEDS {
+        let network = Network::new(seed);
+        let setup = Setup::sim(
+            &network.host_with(profile.clone()),
+            &network.host_with(profile.clone()),
+        );
+        let (mut client, mut server) = setup.connect().await;
+        let (word, cell) = (server.shared(16).await, client.private(8).await);
+        cell.set(0, 1);
+        server.receive(0, word.part(8, 8));
+        client.post(&[
+            (write(word.at(0)), QUIET, &cell.all()),
+            (SEND, SIGNALED, &[]),
+        ]);
+        server.completion().await;
+        assert_eq!((word.word(0), client.status().await), (1, Status::SUCCESS));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_ignored_fence_shows() {
+    let mut late_reads = [0; 2];
+    for (seed, ignored) in (0..SEEDS).flat_map(|seed| [(seed, 0), (seed, 1)]) {
+        let network = Network::new(seed);
+        let host = network.host();
+        let (mut client, server) = Setup::sim(&host, &network.host()).connect().await;
+        let (word, cells) = (server.shared(8).await, client.private(16).await);
+        cells.set(8, 1);
+        host.ignore_fence(ignored);
+        client.post(&[
+            (read(word.at(0)), QUIET, &[cells.part(0, 8)]),
+            (
+                write(word.at(0)),
+                SIGNALED | SendFlags::FENCE,
+                &[cells.part(8, 8)],
+            ),
+        ]);
+        client.completion().await;
+        late_reads[ignored] += cells.word(0);
+        let counters = host.counters();
+        assert_eq!(
+            (
+                counters.posts,
+                counters.requests,
+                counters.fenced,
+                counters.signalled
+            ),
+            (1, 2, 1, 1)
+        );
+    }
+    assert!(
+        late_reads[0] > SEEDS / 2 && late_reads[1] == 0,
+        "{late_reads:?}"
+    );
+}
+
+#[derive(Clone, Copy)]
+enum Rival {
+    SameDevice,
+    OtherDevice,
+    Cpu,
+}
+
+/// Whether any add is lost while a rival adds to the same word.
+async fn loses_adds(atomic_cap: AtomicCap, rival: Rival) -> bool {
+    let mut lost = false;
+    for seed in 0..SEEDS {
+        let network = Network::new(seed);
+        let owner = network.host_with(Profile {
+            devices: 2,
+            atomic_cap,
+            ..Profile::default()
+        });
+        let setup = Setup::sim(&network.host(), &owner);
+        let (mut first, server) = setup.connect().await;
+        let ip = owner.ips()[usize::from(matches!(rival, Rival::OtherDevice))];
+        let (mut second, other_server) = Setup { ip, ..setup }.connect().await;
+        let word = server.shared(8).await;
+        let same_word = other_server
+            .register(word.memory.clone(), Access::all())
+            .await;
+        let cells = [first.private(8).await, second.private(8).await];
+        for _ in 0..10 {
+            first.post(&[(add(word.at(0), 1), SIGNALED, &cells[0].all())]);
+            if let Rival::Cpu = rival {
+                yield_now().await;
+                yield_now().await;
+                word.memory.word(0).unwrap().fetch_add(1, SeqCst);
+            } else {
+                second.run(add(same_word.at(0), 1), &cells[1].all()).await;
+            }
+            first.completion().await;
+        }
+        lost |= word.word(0) != 20;
+    }
+    lost
+}
+
+#[tokio::test(start_paused = true)]
+async fn atomics_are_atomic_as_far_as_atomic_cap_says() {
+    assert!(!loses_adds(AtomicCap::Hca, Rival::SameDevice).await);
+    assert!(loses_adds(AtomicCap::Hca, Rival::OtherDevice).await);
+    assert!(loses_adds(AtomicCap::Hca, Rival::Cpu).await);
+    assert!(!loses_adds(AtomicCap::Global, Rival::OtherDevice).await);
+    assert!(!loses_adds(AtomicCap::Global, Rival::Cpu).await);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_unlock_by_write_can_be_lost() {
+    let mut lost = 0;
+    for seed in 0..SEEDS {
+        let network = Network::new(seed);
+        let setup = Setup::sim(&network.host(), &network.host());
+        let ((mut holder, server), (mut waiter, other_server)) =
+            (setup.connect().await, setup.connect().await);
+        let lock = server.shared(8).await;
+        let same_lock = other_server
+            .register(lock.memory.clone(), Access::all())
+            .await;
+        let (zero, cell) = (holder.private(8).await, waiter.private(8).await);
+        lock.set(0, 1);
+        let attempt = Opcode::CompareSwap {
+            remote: same_lock.at(0),
+            expected: 0,
+            new: 2,
+        };
+        waiter.post(&[(attempt, SIGNALED, &cell.all())]);
+        yield_now().await;
+        holder.run(write(lock.at(0)), &zero.all()).await;
+        waiter.completion().await;
+        lost += u64::from(lock.word(0) == 1);
+    }
+    assert!(lost > 0);
+}
+
+/// The prior values that four clients see, and when the run ends.
+fn history(seed: u64) -> (Vec<u64>, Duration) {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .start_paused(true)
+        .build();
+    let network = Network::new(seed);
+    runtime.unwrap().block_on(async {
+        let (start, owner) = (Instant::now(), network.host());
+        let memory = std::sync::Arc::new(Memory::zeroed(8).unwrap());
+        let runs = (0..4).map(async |_| {
+            let (mut client, server) = Setup::sim(&network.host(), &owner).connect().await;
+            let (word, cell) = (
+                server.register(memory.clone(), Access::all()).await,
+                client.private(8).await,
+            );
+            let mut priors = Vec::new();
+            for _ in 0..300 {
+                client.run(add(word.at(0), 1), &cell.all()).await;
+                priors.push(cell.word(0));
+            }
+            priors
+        });
+        (
+            futures::future::join_all(runs).await.concat(),
+            start.elapsed(),
+        )
+    })
+}
+
+#[test]
+fn a_seed_gives_one_run_and_another_seed_another() {
+    assert_eq!(history(1), history(1));
+    assert_ne!(history(1).0, history(2).0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_task_that_spins_on_a_word_does_not_stop_a_paused_clock() {
+    let network = Network::new(0);
+    let (mut client, server) = Setup::sim(&network.host(), &network.host()).connect().await;
+    let (word, cell) = (server.shared(8).await, client.private(8).await);
+    let spin = async {
+        while cell.word(0) == 0 {
+            client.run(read(word.at(0)), &cell.all()).await;
+        }
+    };
+    tokio::join!(spin, async {
+        sleep(Duration::from_millis(10)).await;
+        word.set(0, 1);
+    });
+    assert_eq!(cell.word(0), 1);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn adds_from_many_threads_are_exact_on_a_running_clock() {
+    let network = Network::new(0);
+    let (owner, memory) = (
+        network.host(),
+        std::sync::Arc::new(Memory::zeroed(8).unwrap()),
+    );
+    let tasks = (0..8).map(|_| {
+        let (setup, memory) = (Setup::sim(&network.host(), &owner), memory.clone());
+        tokio::spawn(async move {
+            let (mut client, server) = setup.connect().await;
+            let (word, cell) = (
+                server.register(memory, Access::all()).await,
+                client.private(8).await,
+            );
+            for _ in 0..1000 {
+                assert_eq!(
+                    client.run(add(word.at(0), 1), &cell.all()).await,
+                    Status::SUCCESS
+                );
+            }
+        })
+    });
+    futures::future::try_join_all(tasks).await.unwrap();
+    assert_eq!(memory.word(0).unwrap().load(SeqCst), 8000);
+}

@@ -1,0 +1,110 @@
+//! The TCP device in a second process, which is this test binary running one test.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+use std::{env, fs};
+
+use tokio_rdma_device::*;
+
+use crate::harness::*;
+use crate::strangers::{capture_log, lines_with};
+
+const CHILD: &str = "TOKIO_RDMA_TEST_CHILD";
+
+/// Runs `test` again in a process that may open 64 files, unless this is that process.
+fn rerun(test: &str) -> Option<Child> {
+    env::var_os(CHILD).is_none().then(|| {
+        Command::new("sh")
+            .args(["-c", r#"ulimit -n 64 && exec "$@""#, "sh"])
+            .arg(env::current_exe().unwrap())
+            .args(["--exact", test, "--nocapture"])
+            .env(CHILD, "1")
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap()
+    })
+}
+
+#[tokio::test]
+async fn a_killed_peer_disconnects() {
+    let setup = Setup::tcp();
+    let Some(mut child) = rerun("process::a_killed_peer_disconnects") else {
+        let (mut listener, addr) = setup.listen().await;
+        println!("\nlistening on {addr}");
+        let mut server = setup.accept(&mut listener).await;
+        server.cm.established().await;
+        panic!("not killed, but {:?}", server.cm.event().await);
+    };
+    let mut lines = BufReader::new(child.stdout.take().unwrap())
+        .lines()
+        .map(Result::unwrap);
+    let addr = lines
+        .find_map(|line| line.strip_prefix("listening on ")?.parse().ok())
+        .unwrap();
+    let mut client = setup.dial(addr).await;
+    client.cm.established().await;
+    assert_eq!(
+        client.run(write(Remote::default()), &[]).await,
+        Status::SUCCESS
+    );
+    child.kill().unwrap();
+    child.wait().unwrap();
+    client.cm.expect(CmEvent::Disconnected { status: 0 }).await;
+}
+
+/// The CPU time that the process has used.
+#[expect(unsafe_code, reason = "the standard library has no such clock")]
+fn cpu_time() -> Duration {
+    let mut time = libc::timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
+    // SAFETY: `time` is a valid place for the result.
+    assert_eq!(
+        unsafe { libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &mut time) },
+        0
+    );
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
+#[tokio::test]
+async fn running_out_of_descriptors_is_named_and_waited_out() {
+    if let Some(child) = rerun("process::running_out_of_descriptors_is_named_and_waited_out") {
+        let output = child.wait_with_output().unwrap();
+        let report = String::from_utf8_lossy(&output.stdout);
+        return assert!(report.contains("1 passed"), "{report}");
+    }
+    capture_log();
+    let setup = Setup::tcp();
+    let (mut listener, addr) = setup.listen().await;
+    let mut hoard: Vec<_> = (0..)
+        .map_while(|_| fs::File::open("/dev/null").ok())
+        .collect();
+    let error = Id::create(&setup.client)
+        .await
+        .id
+        .bind(addr)
+        .await
+        .unwrap_err();
+    assert!(
+        error.kind == ErrorKind::Exhausted && error.message.contains("ulimit -n"),
+        "{error}"
+    );
+
+    // The listener's first look for a peer holds a descriptor for a moment.
+    tokio::time::sleep(Duration::from_millis(20)).await;
+    hoard.extend((0..).map_while(|_| fs::File::open("/dev/null").ok()));
+    hoard.pop();
+    let mut client = setup.dial(addr).await;
+    let before = cpu_time();
+    tokio::time::sleep(Duration::from_millis(500)).await;
+    assert!(
+        cpu_time() - before < Duration::from_millis(100),
+        "the listener spins"
+    );
+    assert_eq!(lines_with(&["cannot accept", "ulimit -n"]), 1);
+    drop(hoard);
+    let _server = setup.accept(&mut listener).await;
+    client.cm.established().await;
+}

@@ -1,0 +1,299 @@
+//! The TCP device against raw sockets, whose bytes follow `docs/wire-soft.md` or break it.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::{Mutex, Once};
+use std::time::Duration;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio_rdma_device::*;
+
+use crate::harness::*;
+
+const PREAMBLE: &[u8] = b"tkrdma\0\x01";
+/// Depths 2 and 2, 6 retries, endless RNR retries, and ACK timeout 18.
+const TERMS: &[u8] = &[2, 2, 6, 7, 18];
+
+static LOG: Mutex<Vec<u8>> = Mutex::new(Vec::new());
+
+struct Log;
+
+impl io::Write for Log {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        LOG.lock().unwrap().extend(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+pub fn capture_log() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| tracing_subscriber::fmt().with_writer(|| Log).init());
+}
+
+pub fn lines_with(words: &[&str]) -> usize {
+    let log = LOG.lock().unwrap();
+    let log = String::from_utf8_lossy(&log);
+    log.lines()
+        .filter(|line| words.iter().all(|word| line.contains(word)))
+        .count()
+}
+
+fn frame(kind: u8, fields: &[&[u8]]) -> Vec<u8> {
+    let body = fields.concat();
+    [&[kind, 0], &(body.len() as u16).to_be_bytes(), &body[..]].concat()
+}
+
+fn request(kind: u8, seq: u64, len: u32, remote: Remote, rest: &[u8]) -> Vec<u8> {
+    let (addr, rkey) = (remote.addr.to_be_bytes(), remote.rkey.to_be_bytes());
+    frame(
+        kind,
+        &[&seq.to_be_bytes(), &len.to_be_bytes(), &addr, &rkey, rest],
+    )
+}
+
+struct Stranger(TcpStream, SocketAddr);
+
+impl Stranger {
+    async fn dial(addr: SocketAddr, bytes: &[u8]) -> Self {
+        capture_log();
+        let stream = TcpStream::connect(addr).await.unwrap();
+        let own = stream.local_addr().unwrap();
+        let mut stranger = Self(stream, own);
+        stranger.send(bytes).await;
+        stranger
+    }
+
+    /// One that the device has accepted, with the device's end.
+    async fn connect(setup: &Setup) -> (Self, End) {
+        let (mut listener, addr) = setup.listen().await;
+        let mut stranger = Self::dial(addr, &[PREAMBLE, &frame(1, &[TERMS])].concat()).await;
+        let mut server = Setup {
+            grant: params(2, 2),
+            ..setup.clone()
+        }
+        .accept(&mut listener)
+        .await;
+        stranger
+            .expect(&[PREAMBLE, &frame(2, &[TERMS])].concat())
+            .await;
+        stranger.send(&frame(4, &[])).await;
+        server.cm.established().await;
+        (stranger, server)
+    }
+
+    async fn send(&mut self, bytes: &[u8]) {
+        self.0.write_all(bytes).await.unwrap();
+    }
+
+    async fn expect(&mut self, expected: &[u8]) {
+        let mut got = vec![0; expected.len()];
+        soon(self.0.read_exact(&mut got)).await.unwrap();
+        assert_eq!(got, expected);
+    }
+
+    async fn is_closed_for(mut self, reason: &str) {
+        // It ends in a reset if the device had input unread.
+        drop(soon(self.0.read_to_end(&mut Vec::new())).await);
+        assert_eq!(
+            lines_with(&["WARN", reason, &self.1.to_string()]),
+            1,
+            "{reason}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn the_documented_bytes_are_understood() {
+    let (mut stranger, server) = Stranger::connect(&Setup::tcp()).await;
+    let word = server.shared(8).await;
+    stranger
+        .send(&request(0x11, 0, 8, word.at(0), &40u64.to_ne_bytes()))
+        .await;
+    stranger.expect(&frame(0x20, &[&1u64.to_be_bytes()])).await;
+    stranger
+        .send(&request(0x13, 1, 8, word.at(0), &2u64.to_be_bytes()))
+        .await;
+    stranger
+        .expect(&frame(0x22, &[&1u64.to_be_bytes(), &40u64.to_be_bytes()]))
+        .await;
+    stranger
+        .send(&request(
+            0x14,
+            2,
+            8,
+            word.at(0),
+            &[42u64, 7].map(u64::to_be_bytes).concat(),
+        ))
+        .await;
+    stranger
+        .expect(&frame(0x22, &[&2u64.to_be_bytes(), &42u64.to_be_bytes()]))
+        .await;
+    stranger.send(&request(0x12, 3, 8, word.at(0), &[])).await;
+    stranger
+        .expect(&frame(0x21, &[&3u64.to_be_bytes(), &7u64.to_ne_bytes()]))
+        .await;
+    stranger
+        .send(&frame(0x10, &[&4u64.to_be_bytes(), &[0; 4]]))
+        .await;
+    stranger
+        .expect(&frame(0x23, &[&4u64.to_be_bytes(), &[12]]))
+        .await;
+    stranger.send(&request(0x12, 4, 9, word.at(0), &[])).await;
+    stranger
+        .expect(&frame(0x24, &[&4u64.to_be_bytes(), &[10]]))
+        .await;
+    drop(server);
+    stranger.expect(&frame(5, &[])).await;
+}
+
+#[tokio::test]
+async fn a_bad_handshake_ends_that_connection_alone() {
+    let setup = Setup::tcp();
+    let (mut listener, addr) = setup.listen().await;
+    let (mut client, _server) = setup.connect_to(&mut listener, addr).await;
+    let after_preamble = |bytes: &[u8]| [PREAMBLE, bytes].concat();
+    for (bytes, reason) in [
+        (b"GET".to_vec(), "not a tokio-rdma software device"),
+        (b"tkrdma\0\x02".to_vec(), "version 2"),
+        (after_preamble(&[0x7f, 0, 0, 9]), "unknown kind 0x7f"),
+        (after_preamble(&[1, 0, 0xff, 0xff]), "65535 bytes"),
+        (after_preamble(&frame(1, &[&[2, 2, 6, 7, 64]])), "malformed"),
+        (
+            after_preamble(&frame(1, &[TERMS, &[0; 57]])),
+            "too much private data",
+        ),
+        (after_preamble(&frame(4, &[])), "out of turn"),
+        (
+            after_preamble(&request(0x12, 0, 8, Remote::default(), &[])),
+            "before the handshake",
+        ),
+    ] {
+        Stranger::dial(addr, &bytes)
+            .await
+            .is_closed_for(reason)
+            .await;
+    }
+    let mut stranger = Stranger::dial(addr, &after_preamble(&[1, 0, 0, 5, 2])).await;
+    stranger.0.shutdown().await.unwrap();
+    stranger.is_closed_for("truncated").await;
+
+    assert_eq!(
+        client.run(write(Remote::default()), &[]).await,
+        Status::SUCCESS
+    );
+    setup.connect_to(&mut listener, addr).await;
+}
+
+#[tokio::test]
+async fn bad_frames_disconnect_and_touch_nothing() {
+    let (zero, one) = (0u64.to_be_bytes(), 1u64.to_be_bytes());
+    for (bytes, reason) in [
+        (
+            request(0x12, 5, 0, Remote::default(), &[]),
+            "out of sequence",
+        ),
+        (frame(0x15, &[b"stray"]), "out of sequence"),
+        (
+            request(0x11, 0, 1, Remote::default(), b"too long"),
+            "malformed",
+        ),
+        (frame(0x20, &[&u64::MAX.to_be_bytes()]), "not outstanding"),
+        (frame(0x20, &[&one]), "in place of"),
+        (frame(0x21, &[&zero, &[1; 9]]), "does not fit"),
+        (frame(0x22, &[&zero, &one]), "does not fit"),
+    ] {
+        let (mut stranger, mut server) = Stranger::connect(&Setup::tcp()).await;
+        let target = server.private(16).await;
+        server.post(&[(read(Remote::default()), SIGNALED, &[target.part(0, 8)])]);
+        stranger.send(&bytes).await;
+        stranger.is_closed_for(reason).await;
+        server
+            .cm
+            .expect(CmEvent::Disconnected {
+                status: -libc::EPROTO,
+            })
+            .await;
+        server.cm.id.disconnect().await.unwrap();
+        assert_eq!(
+            (server.status().await, target.bytes()),
+            (Status::WR_FLUSH_ERR, vec![0; 16])
+        );
+    }
+}
+
+#[tokio::test]
+async fn stalls_end_and_keep_nobody_out() {
+    let setup = Setup::tcp();
+    let (mut mid_frame, mut server) = Stranger::connect(&setup).await;
+    mid_frame.send(&[0x15, 0, 0, 9, 1]).await;
+    let (mut listener, addr) = setup.listen().await;
+    let mut crowd = Vec::new();
+    for _ in 0..260 {
+        crowd.push(Stranger::dial(addr, &[]).await);
+    }
+    setup.connect_to(&mut listener, addr).await;
+    crowd.swap_remove(0).is_closed_for("oldest of 256").await;
+    crowd.pop().unwrap().is_closed_for("stalled").await;
+    mid_frame.is_closed_for("stalled inside a frame").await;
+    server
+        .cm
+        .expect(CmEvent::Disconnected {
+            status: -libc::ETIMEDOUT,
+        })
+        .await;
+}
+
+#[tokio::test]
+async fn a_peer_that_never_reads_is_owed_no_more_than_its_depth() {
+    const LEN: u32 = 256 << 20;
+    let (mut stranger, mut server) = Stranger::connect(&Setup::tcp()).await;
+    let region = server.shared(LEN as usize).await;
+    let reads: Vec<_> = (0..1000)
+        .flat_map(|seq| request(0x12, seq, LEN, region.at(0), &[]))
+        .collect();
+    stranger.send(&reads).await;
+    tokio::time::sleep(Duration::from_millis(200)).await;
+
+    // Had the device buffered the region, it would not send this later change.
+    region.set(LEN as usize - 8, u64::MAX);
+    let mut body = vec![0; 8 + 32 * 1024];
+    for seq in 0..2u64 {
+        for _ in 0..LEN / (32 * 1024) {
+            stranger.expect(&[0x21, 0, 0x80, 8]).await;
+            stranger.0.read_exact(&mut body).await.unwrap();
+        }
+        assert!(body.starts_with(&seq.to_be_bytes()) && body.ends_with(&[0xff; 8]));
+    }
+    stranger
+        .expect(&frame(0x24, &[&2u64.to_be_bytes(), &[9]]))
+        .await;
+    server
+        .cm
+        .expect(CmEvent::Async(AsyncEvent::QP_REQ_ERR))
+        .await;
+}
+
+#[tokio::test]
+async fn dialling_another_kind_of_server_fails_clearly() {
+    capture_log();
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let addr = listener.local_addr().unwrap();
+    let mut client = Setup::tcp().dial(addr).await;
+    let (mut stream, _) = listener.accept().await.unwrap();
+    stream.write_all(b"SSH-2.0\r\n").await.unwrap();
+    client
+        .cm
+        .expect(CmEvent::ConnectError {
+            status: -libc::EPROTO,
+        })
+        .await;
+    assert_eq!(
+        lines_with(&["check the address and the port", &addr.to_string()]),
+        1
+    );
+}
