@@ -1,0 +1,132 @@
+//! What a device says about itself.
+
+use std::net::IpAddr;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+/// A device's identity and limits.
+#[derive(Clone, Debug)]
+pub struct DeviceInfo {
+    /// From [`DeviceInfo::next_id`]. Equal ids mean one device, whose atomics exclude each other.
+    pub id: u64,
+    /// Such as `mlx5_0`.
+    pub name: String,
+    /// What carries out the work.
+    pub engine: Engine,
+    /// Whose rules of ordering and access hold.
+    pub transport: Transport,
+    /// How far its atomics are atomic.
+    pub atomic_cap: AtomicCap,
+    /// `max_qp_init_rd_atom`, at most 254.
+    pub max_initiator_depth: u8,
+    /// `max_qp_rd_atom`, at most 254.
+    pub max_responder_resources: u8,
+    /// `max_qp_wr`.
+    pub max_queue_depth: u32,
+    /// `max_sge`.
+    pub max_segments: u32,
+    /// `max_sge_rd`, or `max_sge` where the device gives none.
+    pub max_read_segments: u32,
+    /// `max_cqe`.
+    pub max_completions: u32,
+    /// `num_comp_vectors`, at least 1.
+    pub completion_vectors: u32,
+    /// The least `max_msg_sz` of its ports, at least 8.
+    pub max_message: u32,
+    /// Its ports, as they were when the provider was opened.
+    pub ports: Vec<PortInfo>,
+}
+
+impl DeviceInfo {
+    /// An id that no other device in this process has.
+    pub fn next_id() -> u64 {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        NEXT.fetch_add(1, Ordering::Relaxed)
+    }
+}
+
+/// What carries out a device's work, which decides how best to wait for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Engine {
+    /// A card: it needs no CPU.
+    Hardware,
+    /// Another thread or the kernel: a poller has to give up the CPU.
+    Software,
+    /// Tasks on the caller's runtime, whose clock may be paused: a poller has to sleep.
+    Simulated,
+}
+
+/// The protocol family of a device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Transport {
+    /// InfiniBand and RoCE.
+    InfiniBand,
+    /// iWARP.
+    Iwarp,
+}
+
+impl Transport {
+    /// How much private data each message of the handshake can carry.
+    pub const fn private_data_limits(self) -> PrivateDataLimits {
+        match self {
+            Self::InfiniBand => PrivateDataLimits {
+                connect: 56,
+                accept: 196,
+                reject: 148,
+            },
+            // MPA v2 takes four of the 256 bytes.
+            Self::Iwarp => PrivateDataLimits {
+                connect: 252,
+                accept: 252,
+                reject: 252,
+            },
+        }
+    }
+}
+
+/// The most private data, in bytes. InfiniBand pads what arrives to these lengths with zeros.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[expect(missing_docs, reason = "each field is named after its call")]
+pub struct PrivateDataLimits {
+    pub connect: usize,
+    pub accept: usize,
+    pub reject: usize,
+}
+
+/// `atomic_cap`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AtomicCap {
+    /// No atomics.
+    None,
+    /// Atomic among operations through this device.
+    Hca,
+    /// Atomic against CPUs and other devices too.
+    Global,
+}
+
+/// One port of a device.
+#[derive(Clone, Debug)]
+pub struct PortInfo {
+    /// Counted from 1.
+    pub number: u8,
+    /// Whether its state is `PORT_ACTIVE`.
+    pub active: bool,
+    /// What it is plugged into.
+    pub link_layer: LinkLayer,
+    /// The active MTU in bytes.
+    pub mtu: u32,
+    /// The network interface that gives it addresses.
+    pub interface: Option<String>,
+    /// The addresses at which it can be reached, IPv4 first, without link-local IPv6 ones.
+    pub addresses: Vec<IpAddr>,
+}
+
+/// What a port is plugged into.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LinkLayer {
+    /// An InfiniBand subnet.
+    InfiniBand,
+    /// Ethernet, for RoCE or iWARP.
+    Ethernet,
+    /// TCP or memory, for the software device.
+    Virtual,
+}

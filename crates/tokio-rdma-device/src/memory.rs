@@ -1,0 +1,317 @@
+//! Memory that a device can be given.
+#![expect(unsafe_code, reason = "this is the memory layer")]
+
+use std::any::Any;
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::{fmt, mem};
+
+use crate::{Error, ErrorKind, Pending, Resolver, Result};
+
+const WORD: usize = size_of::<u64>();
+
+bitflags::bitflags! {
+    /// `ibv_access_flags`, with its values.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Access: u32 {
+        /// The device may write it. `REMOTE_WRITE` and `REMOTE_ATOMIC` need this too.
+        const LOCAL_WRITE = 1;
+        /// Peers may WRITE it.
+        const REMOTE_WRITE = 2;
+        /// Peers may READ it.
+        const REMOTE_READ = 4;
+        /// Peers may run atomics on it.
+        const REMOTE_ATOMIC = 8;
+    }
+}
+
+/// A range that does not lie inside a [`Memory`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct OutOfBounds;
+
+/// Bytes at a fixed address, which others may change at any moment.
+///
+/// The safe methods use atomic accesses only. Racing accesses of different sizes are undefined, so
+/// each byte has one size for good: that of a word if its aligned word lies wholly inside the
+/// memory, else that of a byte. Whoever uses [`as_ptr`](Self::as_ptr) must exclude all others.
+pub struct Memory {
+    bytes: NonNull<[u8]>,
+    /// A leaked box, from which `bytes` is borrowed.
+    owner: NonNull<dyn Any + Send>,
+    fate: Mutex<Fate>,
+}
+
+/// What becomes of the owner when the memory is dropped.
+enum Fate {
+    Drop,
+    Return(Resolver<Box<dyn Any + Send>>),
+    Leak,
+}
+
+// SAFETY: the owner is `Send`, and is touched only in `drop`.
+unsafe impl Send for Memory {}
+// SAFETY: a shared reference reaches the bytes through atomics alone, and the owner not at all.
+unsafe impl Sync for Memory {}
+
+impl Memory {
+    /// `len` zero bytes at the start of whole pages of their own, which cost nothing until touched.
+    pub fn zeroed(len: usize) -> Result<Self> {
+        memmap2::MmapMut::map_anon(len).map(Self::from_owner).map_err(|os| {
+            let message = format!(
+                "cannot map {len} bytes of memory ({os}): ask for less, or raise `ulimit -v` or \
+                 the sysctl vm.max_map_count"
+            );
+            Error::new(ErrorKind::Exhausted, message).with_os(os)
+        })
+    }
+
+    /// The bytes of `owner`, in place. [`reclaim`](Self::reclaim) gives it back.
+    pub fn from_owner<T: AsMut<[u8]> + Send + 'static>(owner: T) -> Self {
+        let mut owner = NonNull::from(Box::leak(Box::new(owner)));
+        // SAFETY: the box was just leaked, and nothing uses or moves its content before `drop`, so
+        // this one exclusive borrow lasts as long as `self`.
+        let bytes = NonNull::from(unsafe { owner.as_mut() }.as_mut());
+        Self {
+            bytes,
+            owner,
+            fate: Mutex::new(Fate::Drop),
+        }
+    }
+
+    /// The address of the first byte, as devices and peers name it.
+    #[inline]
+    pub fn addr(&self) -> u64 {
+        self.as_ptr().expose_provenance() as u64
+    }
+
+    /// The first byte.
+    #[inline]
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.bytes.as_ptr().cast()
+    }
+
+    /// The length in bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.bytes.len()
+    }
+
+    /// Whether there are no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The word at `offset`, if it lies inside and its address is a multiple of 8.
+    #[inline]
+    pub fn word(&self, offset: usize) -> Option<&AtomicU64> {
+        self.range(offset, WORD).ok()?;
+        let word = self.as_ptr().wrapping_add(offset).cast::<AtomicU64>();
+        // SAFETY: it is inside and aligned, so every shared access to these bytes is to this word.
+        word.is_aligned().then(|| unsafe { &*word })
+    }
+
+    /// Copies out, a word at a time.
+    pub fn read(&self, offset: usize, mut out: &mut [u8]) -> Result<(), OutOfBounds> {
+        let mut at = self.range(offset, out.len())?.start;
+        while !out.is_empty() {
+            let copied = match self.cell(at) {
+                Cell::Byte(byte) => {
+                    out[0] = byte.load(Ordering::Acquire);
+                    1
+                }
+                Cell::Words(words, 0) if out.len() >= WORD => {
+                    let chunks = out.as_chunks_mut::<WORD>().0;
+                    for (chunk, word) in chunks.iter_mut().zip(words) {
+                        *chunk = word.load(Ordering::Acquire).to_ne_bytes();
+                    }
+                    chunks.len().min(words.len()) * WORD
+                }
+                Cell::Words(words, skip) => {
+                    let count = out.len().min(WORD - skip);
+                    let bytes = words[0].load(Ordering::Acquire).to_ne_bytes();
+                    out[..count].copy_from_slice(&bytes[skip..][..count]);
+                    count
+                }
+            };
+            at += copied;
+            out = &mut out[copied..];
+        }
+        Ok(())
+    }
+
+    /// Copies in, a word at a time, in rising order. Bytes beside the range keep their values.
+    pub fn write(&self, offset: usize, mut data: &[u8]) -> Result<(), OutOfBounds> {
+        let mut at = self.range(offset, data.len())?.start;
+        while !data.is_empty() {
+            let copied = match self.cell(at) {
+                Cell::Byte(byte) => {
+                    byte.store(data[0], Ordering::Release);
+                    1
+                }
+                Cell::Words(words, 0) if data.len() >= WORD => {
+                    let chunks = data.as_chunks::<WORD>().0;
+                    for (chunk, word) in chunks.iter().zip(words) {
+                        word.store(u64::from_ne_bytes(*chunk), Ordering::Release);
+                    }
+                    chunks.len().min(words.len()) * WORD
+                }
+                Cell::Words(words, skip) => {
+                    let count = data.len().min(WORD - skip);
+                    let merge = |old: u64| {
+                        let mut bytes = old.to_ne_bytes();
+                        bytes[skip..][..count].copy_from_slice(&data[..count]);
+                        Some(u64::from_ne_bytes(bytes))
+                    };
+                    let _always_ok =
+                        words[0].fetch_update(Ordering::Release, Ordering::Relaxed, merge);
+                    count
+                }
+            };
+            at += copied;
+            data = &data[copied..];
+        }
+        Ok(())
+    }
+
+    /// Gives the owner back once every other reference, a device's included, is gone.
+    pub fn reclaim(self: Arc<Self>) -> Pending<Box<dyn Any + Send>> {
+        let (resolver, pending) = Pending::channel();
+        self.set_fate(Fate::Return(resolver));
+        pending
+    }
+
+    /// Keeps the bytes allocated for ever, because a device may still touch them.
+    pub fn leak(&self) {
+        self.set_fate(Fate::Leak);
+    }
+
+    fn set_fate(&self, new: Fate) {
+        let mut fate = self.fate.lock().unwrap_or_else(PoisonError::into_inner);
+        let refused = match *fate {
+            Fate::Leak => new,
+            _ => mem::replace(&mut *fate, new),
+        };
+        drop(fate);
+        if let Fate::Return(resolver) = refused {
+            let message = "the device did not let go of the memory, so it is leaked";
+            resolver.resolve(Err(Error::new(ErrorKind::Other, message)));
+        }
+    }
+
+    #[inline]
+    fn range(&self, offset: usize, len: usize) -> Result<Range<usize>, OutOfBounds> {
+        let end = offset.checked_add(len).filter(|&end| end <= self.len());
+        Ok(offset..end.ok_or(OutOfBounds)?)
+    }
+
+    /// The atomic that holds the byte at `offset`.
+    fn cell(&self, offset: usize) -> Cell<'_> {
+        assert!(offset < self.len());
+        let byte = self.as_ptr().wrapping_add(offset);
+        let skip = byte.addr() % WORD;
+        match offset
+            .checked_sub(skip)
+            .map_or(0, |start| (self.len() - start) / WORD)
+        {
+            // SAFETY: the byte is inside and its word is not, so it is only ever shared as a byte.
+            0 => Cell::Byte(unsafe { AtomicU8::from_ptr(byte) }),
+            count => {
+                let first = byte.wrapping_sub(skip).cast::<AtomicU64>();
+                // SAFETY: `count` aligned words lie inside from `first` on, and their bytes are
+                // only ever shared as those words.
+                Cell::Words(unsafe { std::slice::from_raw_parts(first, count) }, skip)
+            }
+        }
+    }
+}
+
+enum Cell<'a> {
+    Byte(&'a AtomicU8),
+    /// All whole words from the one that holds the byte, and the byte's place in that one.
+    Words(&'a [AtomicU64], usize),
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        let fate = self.fate.get_mut().unwrap_or_else(PoisonError::into_inner);
+        let resolver = match mem::replace(fate, Fate::Leak) {
+            Fate::Leak => return,
+            Fate::Drop => None,
+            Fate::Return(resolver) => Some(resolver),
+        };
+        // SAFETY: this is the box that `from_owner` leaked, and the borrow of its bytes ends here.
+        let owner = unsafe { Box::from_raw(self.owner.as_ptr()) };
+        if let Some(resolver) = resolver {
+            resolver.resolve(Ok(owner));
+        }
+    }
+}
+
+impl fmt::Debug for Memory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Memory({:p}, {} bytes)", self.as_ptr(), self.len())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    /// Bytes that start `self.1` past an aligned address.
+    struct Skewed(memmap2::MmapMut, usize);
+
+    impl AsMut<[u8]> for Skewed {
+        fn as_mut(&mut self) -> &mut [u8] {
+            &mut self.0[self.1..][..27]
+        }
+    }
+
+    #[test]
+    fn copies_match_a_plain_slice_at_every_alignment() {
+        for skew in 0..WORD {
+            let memory = Memory::from_owner(Skewed(memmap2::MmapMut::map_anon(64).unwrap(), skew));
+            let mut model = [0; 27];
+            let mut next = 0u8;
+            for (start, end) in (0..=27).flat_map(|start| (start..=27).map(move |end| (start, end)))
+            {
+                model[start..end].fill_with(|| {
+                    next = next.wrapping_add(7);
+                    next
+                });
+                memory.write(start, &model[start..end]).unwrap();
+                let (mut all, mut part) = ([0; 27], vec![0; end - start]);
+                memory.read(0, &mut all).unwrap();
+                memory.read(start, &mut part).unwrap();
+                assert_eq!((all, &part[..]), (model, &model[start..end]));
+            }
+        }
+    }
+
+    #[test]
+    fn refuses_what_lies_outside() {
+        let memory = Memory::zeroed(20).unwrap();
+        assert_eq!(memory.write(13, &[0; 8]), Err(OutOfBounds));
+        assert_eq!(memory.read(usize::MAX, &mut [0; 2]), Err(OutOfBounds));
+        assert!(memory.word(8).is_some());
+        assert!(memory.word(4).is_none() && memory.word(16).is_none());
+    }
+
+    #[test]
+    fn the_owner_comes_back_after_the_last_reference_unless_leaked() {
+        let memory = Arc::new(Memory::from_owner(vec![1u8, 2, 3]));
+        let device = Arc::clone(&memory);
+        let mut reclaimed = memory.reclaim();
+        assert!((&mut reclaimed).now_or_never().is_none());
+        drop(device);
+        let owner = reclaimed.now_or_never().unwrap().unwrap();
+        assert_eq!(owner.downcast_ref(), Some(&vec![1u8, 2, 3]));
+
+        let memory = Arc::new(Memory::zeroed(8).unwrap());
+        memory.leak();
+        assert!(memory.reclaim().now_or_never().unwrap().is_err());
+    }
+}
