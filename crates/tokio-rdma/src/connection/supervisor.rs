@@ -1,0 +1,139 @@
+//! The task that owns a connection's [`Link`], and decides when and why it ends.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::task::Poll;
+use std::time::Duration;
+
+use futures::FutureExt;
+use futures::channel::oneshot;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::Ending;
+use super::link::Link;
+use super::watchdog::{Verdict, Watchdog};
+use crate::error::explain;
+use crate::queue::Attention;
+use crate::{Error, ErrorKind, Options};
+
+/// How long a flush waits for the event that explains it, which travels by another way.
+const EXPLANATION_DEADLINE: Duration = Duration::from_millis(200);
+
+pub(super) struct Supervisor {
+    link: Link,
+    ended: oneshot::Receiver<Ending>,
+    watchdog: Watchdog,
+    close_timeout: Duration,
+}
+
+enum Occasion {
+    Ended(Result<Ending, oneshot::Canceled>),
+    Queue(Attention),
+    Tick,
+}
+
+impl Supervisor {
+    pub(super) fn new(link: Link, ended: oneshot::Receiver<Ending>, options: &Options) -> Self {
+        let watchdog = Watchdog::new(options, Instant::now());
+        Self {
+            link,
+            ended,
+            watchdog,
+            close_timeout: options.close_timeout,
+        }
+    }
+
+    /// If this is dropped with its runtime, the link tears itself down all the same.
+    pub(super) async fn run(mut self) {
+        self.link.cause = self.watch().await;
+        self.link.account.publish();
+    }
+
+    async fn watch(&mut self) -> Error {
+        let mut timer = pin!(sleep(self.watchdog.tick()));
+        let mut closing_since = None;
+        loop {
+            let queue = &self.link.queue;
+            let occasion = poll_fn(|cx| {
+                if let Poll::Ready(ending) = self.ended.poll_unpin(cx) {
+                    return Poll::Ready(Occasion::Ended(ending));
+                }
+                if let Poll::Ready(attention) = queue.poll_attention(closing_since.is_some(), cx) {
+                    return Poll::Ready(Occasion::Queue(attention));
+                }
+                timer.as_mut().poll(cx).map(|()| Occasion::Tick)
+            });
+            match occasion.await {
+                Occasion::Ended(ending) => return self.cause_of(ending),
+                Occasion::Queue(Attention::Drained) => return explain::closed(),
+                Occasion::Queue(Attention::Stopped { explained: true }) => return queue.cause(),
+                Occasion::Queue(Attention::Stopped { explained: false }) => {
+                    return match timeout(EXPLANATION_DEADLINE, &mut self.ended).await {
+                        Ok(ending) => self.cause_of(ending),
+                        Err(_) => explain::unexplained_flush(),
+                    };
+                }
+                Occasion::Queue(Attention::Starved) => {
+                    if let Err(cause) = Box::pin(self.link.feed_receives()).await {
+                        return cause;
+                    }
+                    continue;
+                }
+                Occasion::Queue(Attention::Closing) => {
+                    tracing::debug!("draining");
+                    closing_since = Some(Instant::now());
+                }
+                Occasion::Tick => {
+                    if let Some(cause) = self.check_progress() {
+                        return cause;
+                    }
+                }
+            }
+            let left =
+                closing_since.map(|since| self.close_timeout.saturating_sub(since.elapsed()));
+            if left == Some(Duration::ZERO) {
+                return self.close_timed_out();
+            }
+            let tick = self.watchdog.tick();
+            timer
+                .as_mut()
+                .reset(Instant::now() + left.map_or(tick, |left| left.min(tick)));
+        }
+    }
+
+    fn cause_of(&self, ending: Result<Ending, oneshot::Canceled>) -> Error {
+        let Ok(Ending { cause, ends_shard }) = ending else {
+            return explain::device_removed();
+        };
+        if ends_shard {
+            self.link.queue.shard().fail(&cause);
+        }
+        cause
+    }
+
+    fn check_progress(&mut self) -> Option<Error> {
+        let queue = &self.link.queue;
+        self.link.account.publish();
+        let mut pulse = queue.pulse();
+        if pulse.backlog.is_some() {
+            // After a pause of this process, the answer may be there and only not yet polled.
+            queue.shard().reap_all();
+            pulse = queue.pulse();
+        }
+        match self.watchdog.judge(pulse, Instant::now()) {
+            Verdict::Wait => {}
+            Verdict::Probe => queue.probe(),
+            Verdict::Fail(cause) => return Some(cause),
+        }
+        None
+    }
+
+    fn close_timed_out(&self) -> Error {
+        let message = format!(
+            "this end closed the connection, and operations were still pending after {:?} \
+             (`Options::close_timeout`)",
+            self.close_timeout
+        );
+        Error::new(ErrorKind::TimedOut, message)
+    }
+}

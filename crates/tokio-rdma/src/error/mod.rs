@@ -1,0 +1,294 @@
+//! What went wrong, and what became of the operation.
+
+pub(crate) mod explain;
+
+use std::sync::Arc;
+use std::{fmt, io};
+
+use tokio_rdma_device as dev;
+
+use crate::Buffer;
+
+/// The result of a call into this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Any failure. Its text says what was tried, why it failed and what to change.
+///
+/// A connection keeps the first cause of its failure. Each operation that fails for it has that
+/// cause's [`kind`](Self::kind), repeats its text, and gives it as the
+/// [`source`](std::error::Error::source).
+#[derive(Clone)]
+pub struct Error(Arc<Details>);
+
+#[derive(Clone)]
+struct Details {
+    kind: ErrorKind,
+    outcome: Outcome,
+    message: String,
+    reject_data: Option<Arc<[u8]>>,
+    source: Option<Arc<dyn std::error::Error + Send + Sync>>,
+}
+
+/// What became of an operation that failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Outcome {
+    /// It never reached the device, so it is safe to try again.
+    NotApplied,
+    /// It was posted, and the peer's memory may or may not have changed.
+    Unknown,
+}
+
+/// The classes of [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// libibverbs or librdmacm could not be loaded.
+    LibraryMissing,
+    /// The host has no RDMA device.
+    NoDevice,
+    /// The process may not use the device.
+    PermissionDenied,
+    /// An argument or a setting is wrong.
+    InvalidInput,
+    /// The device or its transport cannot do this.
+    Unsupported,
+    /// A limit of the endpoint, the device or the system was reached.
+    ResourceExhausted,
+    /// Something else is bound to the address.
+    AddrInUse,
+    /// The address cannot be used on this fabric.
+    AddrNotAvailable,
+    /// The peer's host could not be found or did not answer.
+    Unreachable,
+    /// The peer's host answered that nobody listens on that port.
+    NotListening,
+    /// The peer refused the connection; see [`Error::reject_data`].
+    Rejected,
+    /// A deadline passed.
+    TimedOut,
+    /// The agreed `initiator_depth` or `responder_resources` is too low.
+    InsufficientDepth,
+    /// A region's descriptor is missing or malformed.
+    InvalidDescriptor,
+    /// The bytes do not lie inside the region.
+    OutOfBounds,
+    /// The address of a word is not a multiple of 8.
+    Misaligned,
+    /// The region's rights do not allow this.
+    AccessDenied,
+    /// The region has been revoked.
+    Revoked,
+    /// A message or private data is longer than its limit.
+    TooLong,
+    /// The responder's region refused a request (`IBV_WC_REM_ACCESS_ERR`).
+    RemoteAccess,
+    /// The responder's queue pair refused a request (`IBV_WC_REM_INV_REQ_ERR`).
+    InvalidRequest,
+    /// The responder could not carry out a request (`IBV_WC_REM_OP_ERR`).
+    RemoteFailure,
+    /// The peer posted no receive for a message.
+    ReceiverNotReady,
+    /// The peer stopped answering.
+    PeerLost,
+    /// The peer closed the connection, or its process ended.
+    Disconnected,
+    /// This end closed the connection, or its runtime shut down.
+    Closed,
+    /// The local device, its port or one of its queues failed or was removed.
+    DeviceFailed,
+    /// Anything else. A later release may give such an error a kind of its own.
+    Other,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Arc::new(Details {
+            kind,
+            outcome: Outcome::NotApplied,
+            message: message.into(),
+            reject_data: None,
+            source: None,
+        }))
+    }
+
+    pub(crate) fn invalid_input(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidInput, message)
+    }
+
+    /// Not a `From`, which would put an internal type into the public API.
+    pub(crate) fn from_device(error: dev::Error) -> Self {
+        let kind = match error.kind {
+            dev::ErrorKind::LibraryMissing => ErrorKind::LibraryMissing,
+            dev::ErrorKind::NoDevice => ErrorKind::NoDevice,
+            dev::ErrorKind::PermissionDenied => ErrorKind::PermissionDenied,
+            dev::ErrorKind::Exhausted => ErrorKind::ResourceExhausted,
+            dev::ErrorKind::AddrInUse => ErrorKind::AddrInUse,
+            dev::ErrorKind::AddrNotAvailable => ErrorKind::AddrNotAvailable,
+            dev::ErrorKind::InvalidInput => ErrorKind::InvalidInput,
+            dev::ErrorKind::DeviceRemoved => ErrorKind::DeviceFailed,
+            dev::ErrorKind::Other => ErrorKind::Other,
+        };
+        let plain = Self::new(kind, error.message);
+        match error.os {
+            Some(os) => plain.with_source(os),
+            None => plain,
+        }
+    }
+
+    fn edit(mut self, change: impl FnOnce(&mut Details)) -> Self {
+        change(Arc::make_mut(&mut self.0));
+        self
+    }
+
+    pub(crate) fn with_source(
+        self,
+        source: impl std::error::Error + Send + Sync + 'static,
+    ) -> Self {
+        self.edit(|details| details.source = Some(Arc::new(source)))
+    }
+
+    pub(crate) fn with_reject_data(self, data: &[u8]) -> Self {
+        self.edit(|details| details.reject_data = Some(data.into()))
+    }
+
+    /// Puts what was tried in front of the text.
+    pub(crate) fn context(self, tried: impl fmt::Display) -> Self {
+        self.edit(|details| details.message = format!("{tried}: {}", details.message))
+    }
+
+    /// The error of the operation `name`, which `self` caused.
+    pub(crate) fn of_operation(self, name: &str, outcome: Outcome) -> Self {
+        Self::new(self.kind(), format!("{name} failed ({outcome}): {self}"))
+            .edit(|details| details.outcome = outcome)
+            .with_source(self)
+    }
+
+    /// The class of the failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// Whether the failed operation may have taken effect. The library never retries one that may.
+    ///
+    /// An error that belongs to no operation on remote memory gives [`Outcome::NotApplied`].
+    pub fn outcome(&self) -> Outcome {
+        self.0.outcome
+    }
+
+    /// The private data with which the peer's application refused the connection.
+    ///
+    /// InfiniBand and RoCE pad it with zeros to 148 bytes.
+    pub fn reject_data(&self) -> Option<&[u8]> {
+        self.0.reject_data.as_deref()
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.message)
+    }
+}
+
+/// Readable, because this is what `unwrap` and a failing `main` print.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.0.source.as_deref().map(|source| source as _)
+    }
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::NotApplied => "not applied",
+            Self::Unknown => "outcome unknown",
+        })
+    }
+}
+
+/// Keeps the whole error, which [`io::Error::downcast`] gives back.
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        use ErrorKind::*;
+        let kind = match error.kind() {
+            LibraryMissing | NoDevice => io::ErrorKind::NotFound,
+            PermissionDenied | AccessDenied | Revoked | RemoteAccess | InvalidRequest => {
+                io::ErrorKind::PermissionDenied
+            }
+            InvalidInput | OutOfBounds | Misaligned | TooLong => io::ErrorKind::InvalidInput,
+            InvalidDescriptor => io::ErrorKind::InvalidData,
+            Unsupported | InsufficientDepth => io::ErrorKind::Unsupported,
+            ResourceExhausted => io::ErrorKind::QuotaExceeded,
+            AddrInUse => io::ErrorKind::AddrInUse,
+            AddrNotAvailable => io::ErrorKind::AddrNotAvailable,
+            Unreachable => io::ErrorKind::HostUnreachable,
+            NotListening | Rejected => io::ErrorKind::ConnectionRefused,
+            TimedOut | PeerLost | ReceiverNotReady => io::ErrorKind::TimedOut,
+            Disconnected => io::ErrorKind::ConnectionReset,
+            Closed => io::ErrorKind::NotConnected,
+            DeviceFailed => io::ErrorKind::NetworkDown,
+            RemoteFailure | Other => io::ErrorKind::Other,
+        };
+        Self::new(kind, error)
+    }
+}
+
+/// An [`Error`], with the memory that the failed call had taken. `?` turns it into the `Error`.
+pub struct BufferError<B = Buffer> {
+    error: Error,
+    buffer: B,
+}
+
+impl<B> BufferError<B> {
+    pub(crate) fn new(error: Error, buffer: B) -> Self {
+        Self { error, buffer }
+    }
+
+    /// Why the call failed.
+    pub fn error(&self) -> &Error {
+        &self.error
+    }
+
+    /// The error and the memory. A failed READ may have filled any part of its buffer.
+    ///
+    /// If the device refuses to destroy the queue pair, what it holds is leaked and an empty
+    /// buffer comes back in its place.
+    pub fn into_parts(self) -> (Error, B) {
+        (self.error, self.buffer)
+    }
+}
+
+impl<B> fmt::Display for BufferError<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.error, f)
+    }
+}
+
+impl<B> fmt::Debug for BufferError<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.error, f)
+    }
+}
+
+impl<B> std::error::Error for BufferError<B> {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.error.source()
+    }
+}
+
+impl<B> From<BufferError<B>> for Error {
+    fn from(failed: BufferError<B>) -> Self {
+        failed.error
+    }
+}
+
+impl<B> From<BufferError<B>> for io::Error {
+    fn from(failed: BufferError<B>) -> Self {
+        failed.error.into()
+    }
+}

@@ -1,0 +1,93 @@
+//! RDMA atomics as easy as [`AtomicU64`](std::sync::atomic::AtomicU64), on Tokio.
+//!
+//! `remote.fetch_add(1).await` returns the prior value of a word in another host's memory, whose
+//! CPU takes no part. READ, WRITE and SEND are here too, for the data that atomics guard.
+//!
+//! ```
+//! use futures::TryStreamExt;
+//! use tokio_rdma::{Access, Endpoint, Fabric};
+//!
+//! # #[tokio::main] async fn main() -> tokio_rdma::Result<()> {
+//! // A card if there is one, else the software device.
+//! let endpoint = Endpoint::builder().fabric(Fabric::Auto).build()?;
+//!
+//! // The owner shares a word with whoever connects.
+//! let counter = endpoint.share(8, Access::ATOMIC)?;
+//! let mut listener = endpoint.listen((endpoint.local_ip()?, 0)).await?;
+//! let owner = listener.local_addr();
+//! tokio::spawn(async move {
+//!     while let Ok(Some(request)) = listener.try_next().await {
+//!         let accepting = request.accept().offer(&counter);
+//!         tokio::spawn(async { Some(accepting.await.ok()?.closed().await) });
+//!     }
+//! });
+//!
+//! // Any other host counts.
+//! let remote = endpoint.connect(owner).await?.offered_region()?.atomic_u64(0)?;
+//! assert_eq!(remote.fetch_add(1).await?, 0);
+//! # Ok(()) }
+//! ```
+//!
+//! | To | Start at |
+//! |---|---|
+//! | connect, listen, or pick a fabric | [`Endpoint`], [`Options`] |
+//! | let peers reach memory | [`SharedRegion`], [`Domain`] |
+//! | work on a peer's memory | [`RemoteAtomicU64`], [`RemoteRegion`], [`Batch`] |
+//! | send and receive messages | [`Connection`](Connection#messages) |
+//! | know what a failure did | [`Error::outcome`] |
+//! | drive the connection manager yourself | [`cm`] |
+//!
+//! RDMA neither authenticates nor encrypts: whoever can connect can use all that is shared in the
+//! connection's [`Domain`].
+//!
+//! # Features
+//!
+//! None is on by default.
+//!
+//! | Feature | Effect |
+//! |---|---|
+//! | `testing` | The module `testing`: a seeded in-memory fabric, with faults on command. |
+//! | `serde` | `Serialize` and `Deserialize` for [`Descriptor`] and [`Access`]. |
+//! | `metrics` | Reports [`Stats`] through the `metrics` crate. |
+//! | `rdma-sys` | Links libibverbs and librdmacm at build time, instead of opening them at run time. |
+
+/// The hidden start of a doc example: a `client`, and a `server` that has offered it `region`.
+macro_rules! doc_connected {
+    () => {
+        "# use tokio_rdma::{Access, Endpoint, Fabric, Options};
+# #[tokio::main] async fn main() -> tokio_rdma::Result<()> {
+# let options = Options::new().receive_pool(4, 256);
+# let endpoint = Endpoint::builder().fabric(Fabric::Soft).options(options).build()?;
+# let region = endpoint.share(4096, Access::READ | Access::WRITE | Access::ATOMIC)?;
+# let mut listener = endpoint.listen((endpoint.local_ip()?, 0)).await?;
+# let (client, server) = tokio::try_join!(endpoint.connect(listener.local_addr()), async {
+#     futures::StreamExt::next(&mut listener).await.unwrap()?.accept().offer(&region).await
+# })?;"
+    };
+}
+
+pub mod cm;
+mod connection;
+mod device;
+mod endpoint;
+mod error;
+mod lock;
+mod memory;
+mod once_map;
+mod options;
+mod queue;
+mod remote;
+mod stats;
+#[cfg(feature = "testing")]
+pub mod testing;
+
+pub use cm::listener::{Accept, Listener, Request};
+pub use connection::{Connection, Depths, Message, Messages};
+pub use device::{AtomicCap, Device, LinkLayer, Port, Transport};
+pub use endpoint::{Builder, Endpoint, Fabric};
+pub use error::{BufferError, Error, ErrorKind, Outcome, Result};
+pub use memory::{Access, Buffer, Descriptor, Domain, SharedRegion};
+pub use options::Options;
+pub use queue::Polling;
+pub use remote::{Batch, Output, Outputs, RemoteAtomicU64, RemoteRegion};
+pub use stats::Stats;

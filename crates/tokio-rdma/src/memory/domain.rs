@@ -1,0 +1,123 @@
+//! Trust domains: who can reach which memory.
+
+use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
+
+use futures::TryFutureExt;
+use tokio_rdma_device::{self as dev, DeviceInfo, ProtectionDomain};
+
+use super::{Arena, Bounce, Pools};
+use crate::lock::Mutex;
+use crate::once_map::OnceMap;
+use crate::{Error, Result};
+
+/// A trust domain: a set of connections whose peers may all reach the same regions.
+///
+/// A peer can guess keys, so it can reach every region that was shared on *any* connection of its
+/// domain, and no other, even with the right address and rkey. An endpoint puts its connections
+/// into one domain unless [`Accept::domain`](crate::Accept::domain) or
+/// [`Options::domain`](crate::Options::domain) names another.
+///
+/// It stands for one protection domain on each device that it is used with. Clones are the same
+/// domain.
+#[derive(Clone)]
+pub struct Domain(Arc<OnceMap<Arc<Scope>>>);
+
+impl Domain {
+    /// A domain in which nothing is shared yet.
+    pub fn new() -> Self {
+        Self(Arc::new(OnceMap::new()))
+    }
+
+    pub(crate) async fn on(&self, device: &Arc<dyn dev::Device>) -> Result<Arc<Scope>> {
+        let create = || {
+            let device = Arc::clone(device);
+            let domain = device.create_domain().map_err(Error::from_device);
+            domain.map_ok(|domain| Arc::new(Scope::new(device, domain)))
+        };
+        self.0.get_or_make(device.info().id, create).await
+    }
+}
+
+impl Default for Domain {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for Domain {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Domain({:p})", Arc::as_ptr(&self.0))
+    }
+}
+
+/// A [`Domain`] on one device: where keys mean something. It outlives its queue pairs.
+#[derive(Debug)]
+pub(crate) struct Scope {
+    id: u64,
+    device: Arc<dyn dev::Device>,
+    domain: Arc<dyn ProtectionDomain>,
+    /// What is registered here, so that it can be deregistered when the scope ends.
+    arenas: Mutex<Vec<Weak<Arena>>>,
+    /// Peers can write these, so no other domain may use them.
+    bounces: Pools,
+}
+
+impl Scope {
+    /// An id that no scope has.
+    pub(super) const NONE: u64 = 0;
+
+    pub(crate) fn new(device: Arc<dyn dev::Device>, domain: Arc<dyn ProtectionDomain>) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(Scope::NONE + 1);
+        Self {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            device,
+            domain,
+            arenas: Mutex::default(),
+            bounces: Pools::new(dev::Access::LOCAL_WRITE | dev::Access::REMOTE_WRITE),
+        }
+    }
+
+    /// Never used twice in a process.
+    #[inline]
+    pub(crate) fn id(&self) -> u64 {
+        self.id
+    }
+
+    pub(crate) fn device(&self) -> &DeviceInfo {
+        self.device.info()
+    }
+
+    pub(crate) fn raw_device(&self) -> &Arc<dyn dev::Device> {
+        &self.device
+    }
+
+    pub(crate) fn domain(&self) -> &Arc<dyn ProtectionDomain> {
+        &self.domain
+    }
+
+    /// A target for a READ on iWARP, where the response arrives as a WRITE.
+    pub(crate) fn bounce(&self, len: usize) -> Result<Bounce> {
+        self.bounces.take(len).map(Bounce::new)
+    }
+
+    pub(super) fn remember(&self, arena: &Arc<Arena>) {
+        let mut arenas = self.arenas.lock();
+        if arenas.len() == arenas.capacity() {
+            arenas.retain(|arena| arena.strong_count() > 0);
+            // Room for as many again, so that the sweep costs O(1) for each arena.
+            let live = arenas.len();
+            arenas.reserve(live);
+        }
+        arenas.push(Arc::downgrade(arena));
+    }
+}
+
+impl Drop for Scope {
+    fn drop(&mut self) {
+        for arena in self.arenas.lock().iter().filter_map(Weak::upgrade) {
+            arena.forget(self.id);
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! The futures that wait on a queue. Each holds only an index: the queue owns the memory, so
+//! dropping one is safe at any point, and forgetting one at worst leaks its slot.
+
+use std::future::poll_fn;
+use std::ops::Deref;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::{iter, mem};
+
+use tokio::task::coop;
+
+use super::slots::{Company, NIL, SlotId};
+use super::state::Phase;
+use super::{Afterwards, Few, Finished, Operation, Queue};
+use crate::{Message, Result};
+
+/// One operation, which is submitted by the first poll.
+#[derive(Debug)]
+pub(crate) struct Execution<'a> {
+    queue: &'a Queue,
+    operation: Option<Operation>,
+    slot: SlotId,
+}
+
+/// The slots of a batch, which are cancelled if it is dropped before they are claimed.
+struct BatchSlots<'a> {
+    queue: &'a Queue,
+    slots: Few<SlotId>,
+}
+
+impl Queue {
+    #[inline]
+    pub(crate) fn execute(&self, operation: Operation) -> Execution<'_> {
+        Execution {
+            queue: self,
+            operation: Some(operation),
+            slot: NIL,
+        }
+    }
+
+    /// Submits `operations` side by side, to be posted once there is room for all their `requests`.
+    pub(crate) async fn execute_all(
+        &self,
+        operations: Few<Operation>,
+        requests: u32,
+    ) -> Few<Finished> {
+        let mut batch = BatchSlots {
+            queue: self,
+            slots: Few::new(),
+        };
+        {
+            let mut state = self.state.lock();
+            if !state.admits() {
+                return operations.into_iter().map(Operation::refused).collect();
+            }
+            state.stats.operations += operations.len() as u64;
+            let companies =
+                iter::once(Company::Leads(requests)).chain(iter::repeat(Company::Follows));
+            for (operation, company) in operations.into_iter().zip(companies) {
+                batch.slots.push(state.send.slots.push(operation, company));
+            }
+            self.dispatch(&mut state);
+        }
+        let Some(&last) = batch.slots.last() else {
+            return Few::new();
+        };
+        poll_fn(|cx| {
+            let mut state = self.state.lock();
+            // Requests succeed in order, and fail all together.
+            if state.send.is_finished(last) {
+                return Poll::Ready(
+                    batch
+                        .slots
+                        .drain(..)
+                        .map(|id| state.send.claim(id))
+                        .collect(),
+                );
+            }
+            let _stale = state.send.set_waker(last, cx.waker());
+            drop(state);
+            Poll::Pending
+        })
+        .await
+    }
+
+    #[cold]
+    fn cancel(&self, slots: &[SlotId]) {
+        let mut afterwards = Afterwards::default();
+        let mut state = self.state.lock();
+        state.send.cancel(slots, &mut afterwards);
+        self.settle(&mut state);
+        drop(state);
+        afterwards.run();
+    }
+}
+
+impl Future for Execution<'_> {
+    type Output = Finished;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Finished> {
+        let queue = self.queue;
+        let mut state = queue.state.lock();
+        if self.slot == NIL {
+            let operation = self.operation.take().expect("polled after it was ready");
+            if !state.admits() {
+                return Poll::Ready(operation.refused());
+            }
+            state.stats.operations += 1;
+            self.slot = state.send.slots.push(operation, Company::Alone);
+            state.send.slots[self.slot].waker = Some(cx.waker().clone());
+            queue.dispatch(&mut state);
+        } else if state.send.is_finished(self.slot) {
+            return Poll::Ready(state.send.claim(mem::replace(&mut self.slot, NIL)));
+        } else {
+            let _stale = state.send.set_waker(self.slot, cx.waker());
+            drop(state);
+        }
+        Poll::Pending
+    }
+}
+
+impl Drop for Execution<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.slot != NIL {
+            self.queue.cancel(&[self.slot]);
+        }
+    }
+}
+
+impl Drop for BatchSlots<'_> {
+    fn drop(&mut self) {
+        if !self.slots.is_empty() {
+            self.queue.cancel(&self.slots);
+        }
+    }
+}
+
+/// A place among those who wait for a message. A message leaves the queue only in the poll that
+/// returns it, so dropping this loses none.
+#[derive(Debug)]
+pub(crate) struct Reader<Q: Deref<Target = Queue>> {
+    queue: Q,
+    key: Option<usize>,
+}
+
+impl<Q: Deref<Target = Queue>> Reader<Q> {
+    pub(crate) fn new(queue: Q) -> Self {
+        Self { queue, key: None }
+    }
+
+    /// The next message, or the connection's cause once all that arrived has been read.
+    pub(crate) fn poll_message(&mut self, cx: &mut Context<'_>) -> Poll<Result<Message>> {
+        let budget = ready!(coop::poll_proceed(cx));
+        let queue = &*self.queue;
+        let mut state = queue.state.lock();
+        let message = state.receive.take_message();
+        state.refill();
+        queue.settle(&mut state);
+        let received = match message {
+            Some(message) => Ok(message),
+            None if state.phase == Phase::Finished => Err(state.cause()),
+            None => {
+                let readers = &mut state.receive.readers;
+                let key = *self.key.get_or_insert_with(|| readers.insert(None));
+                let _stale = readers[key].replace(cx.waker().clone());
+                drop(state);
+                return Poll::Pending;
+            }
+        };
+        budget.made_progress();
+        Poll::Ready(received)
+    }
+}
+
+impl<Q: Deref<Target = Queue>> Drop for Reader<Q> {
+    fn drop(&mut self) {
+        if let Some(key) = self.key {
+            let _stale = self.queue.state.lock().receive.readers.remove(key);
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! From a future to the device and back.
+//!
+//! Each connection has a [`Queue`], behind one mutex. Many queues share a [`Shard`]: a completion
+//! queue, and the task that drives it. Locks are taken in the order shard lanes, queue, shard
+//! inbox, and no code of the user's runs under any of them but a waker's `clone`.
+
+mod combine;
+mod driver;
+mod futures;
+#[cfg(all(test, tokio_rdma_loom))]
+mod model;
+mod pieces;
+mod receive;
+mod send;
+mod shard;
+mod shards;
+mod slots;
+mod state;
+mod wave;
+mod wire;
+mod wr_id;
+
+use std::task::Waker;
+
+use tokio_rdma_device::{Opcode, SendFlags};
+
+pub use self::driver::Polling;
+pub(crate) use self::futures::Reader;
+pub(crate) use self::pieces::PieceLimits;
+pub(crate) use self::receive::Supply;
+pub(crate) use self::send::SendLimits;
+pub(crate) use self::shard::{Booking, Shard};
+pub(crate) use self::shards::Shards;
+pub(crate) use self::state::{Attention, Backlog, Pulse, Queue, QueueParts};
+pub(crate) use self::wire::Cells;
+use crate::Outcome;
+use crate::memory::Payload;
+
+/// A list for the operations of a batch, which needs no allocation for the usual few.
+pub(crate) type Few<T> = smallvec::SmallVec<[T; 4]>;
+
+/// What a caller wants done. Its payload is registered, unless it goes inline.
+#[derive(Debug)]
+pub(crate) struct Operation {
+    pub(crate) opcode: Opcode,
+    pub(crate) flags: SendFlags,
+    pub(crate) payload: Payload,
+}
+
+impl Operation {
+    /// An atomic, or a transfer of nothing.
+    #[inline]
+    pub(crate) fn bare(opcode: Opcode) -> Self {
+        Self {
+            opcode,
+            flags: SendFlags::empty(),
+            payload: Payload::None,
+        }
+    }
+
+    /// How many send slots it takes.
+    pub(crate) fn request_count(&self, limits: &SendLimits) -> usize {
+        pieces::count(self.opcode, &self.payload, limits.piece)
+    }
+
+    #[cold]
+    pub(crate) fn refused(self) -> Finished {
+        Finished {
+            result: Err(Outcome::NotApplied),
+            payload: self.payload,
+        }
+    }
+}
+
+/// How an operation ended. [`Queue::cause`] says why one failed.
+#[derive(Debug)]
+pub(crate) struct Finished {
+    /// For an atomic, the prior value.
+    pub(crate) result: Result<u64, Outcome>,
+    pub(crate) payload: Payload,
+}
+
+/// What has to wait until the locks are released, because it runs code of the user's.
+#[derive(Debug, Default)]
+struct Afterwards {
+    wakers: Vec<Waker>,
+    payloads: Vec<Payload>,
+    /// Kept apart from the lists, so that cancelling one operation allocates nothing.
+    stale_waker: Option<Waker>,
+    stale_payload: Payload,
+}
+
+impl Afterwards {
+    #[inline]
+    fn wake(&mut self, waker: Waker) {
+        self.wakers.push(waker);
+    }
+
+    fn discard(&mut self, payload: Payload) {
+        match (payload, &self.stale_payload) {
+            (Payload::None, _) => {}
+            (payload, Payload::None) => self.stale_payload = payload,
+            (payload, _) => self.payloads.push(payload),
+        }
+    }
+
+    #[inline]
+    fn run(&mut self) {
+        self.wakers.drain(..).for_each(Waker::wake);
+        self.payloads.clear();
+        self.stale_payload = Payload::None;
+    }
+}

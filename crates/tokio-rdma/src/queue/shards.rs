@@ -1,0 +1,172 @@
+//! Which shard a new connection goes on, and when another one opens.
+
+use std::sync::{Arc, Weak};
+
+use futures::future::{BoxFuture, WeakShared};
+use futures::{FutureExt, TryFutureExt};
+use tokio::runtime::{self, Handle};
+use tokio_rdma_device::{CompletionQueue, Device};
+
+use super::driver::Driver;
+use super::{Booking, Polling, Shard};
+use crate::lock::Mutex;
+use crate::once_map::Making;
+use crate::{Error, ErrorKind, Result};
+
+/// The entries of a first completion queue, which are locked memory. Each further one has twice as many.
+const FIRST_CAPACITY: u32 = 2048;
+
+/// A completion queue, with its capacity and its vector.
+type Opened = (Arc<dyn CompletionQueue>, u32, u32);
+
+/// The shards of one endpoint.
+#[derive(Debug)]
+pub(crate) struct Shards {
+    /// How many to spread over on each device and runtime, if not one for each worker.
+    spread: Option<usize>,
+    polling: Polling,
+    groups: Mutex<Vec<Group>>,
+}
+
+/// The shards of one device on one runtime.
+#[derive(Debug)]
+struct Group {
+    device: u64,
+    runtime: runtime::Id,
+    /// The vector of its first shard, so that runtimes of one worker each use different ones.
+    first_vector: usize,
+    shards: Vec<Weak<Shard>>,
+    /// The queue that is being made, so that a storm of connections makes one and not one each.
+    opening: Option<WeakShared<BoxFuture<'static, Result<Opened>>>>,
+}
+
+impl Shards {
+    pub(crate) fn new(spread: Option<usize>, polling: Polling) -> Self {
+        Self {
+            spread,
+            polling,
+            groups: Mutex::default(),
+        }
+    }
+
+    /// Reserves `entries` completions on a shard that the current runtime drives.
+    pub(crate) async fn book(&self, device: &dyn Device, entries: u32) -> Result<Booking> {
+        let info = device.info();
+        let largest = info.max_completions.min(Shard::MAX_CAPACITY);
+        if entries > largest {
+            let message = format!(
+                "the send and receive queues have {entries} slots together, and a completion \
+                 queue of {} holds {largest}: make them shorter",
+                info.name
+            );
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        let runtime = Handle::current();
+        let workers = runtime.metrics().num_workers();
+        let spread = self
+            .spread
+            .unwrap_or(workers.min(info.completion_vectors as usize));
+        loop {
+            let opening = {
+                let mut groups = self.groups.lock();
+                let group = Group::find(&mut groups, info.id, runtime.id());
+                match group.book(entries, spread) {
+                    Some(booking) => return Ok(booking),
+                    None => group.open(device, entries, largest, spread),
+                }
+            };
+            let opened = opening.clone().await;
+
+            // The first to come back builds the shard, and the others look for room again.
+            let mut groups = self.groups.lock();
+            let group = Group::find(&mut groups, info.id, runtime.id());
+            let is_first = group
+                .opening()
+                .is_some_and(|current| current.ptr_eq(&opening));
+            if is_first {
+                group.opening = None;
+            }
+            let (completions, capacity, vector) = opened?;
+            if is_first {
+                let shard = Shard::new(completions, capacity);
+                // A queue that was opened for smaller connections is dropped unused.
+                if let Some(booking) = shard.book(entries) {
+                    group.shards.push(Arc::downgrade(&shard));
+                    drop(groups);
+                    tracing::debug!(
+                        device = info.name,
+                        capacity,
+                        vector,
+                        "opened a completion queue"
+                    );
+                    runtime.spawn(Driver::new(shard).run(self.polling, info.engine));
+                    return Ok(booking);
+                }
+            }
+        }
+    }
+}
+
+impl Group {
+    /// Finds or adds a group, and drops what has ended.
+    fn find(groups: &mut Vec<Self>, device: u64, runtime: runtime::Id) -> &mut Self {
+        groups.retain_mut(|group| {
+            group
+                .shards
+                .retain(|shard| shard.upgrade().is_some_and(|shard| shard.load().is_some()));
+            !group.shards.is_empty() || group.opening().is_some()
+        });
+        let found = groups
+            .iter()
+            .position(|group| (group.device, group.runtime) == (device, runtime));
+        let at = found.unwrap_or_else(|| {
+            let first_vector = groups.iter().map(|group| group.shards.len().max(1)).sum();
+            groups.push(Self {
+                device,
+                runtime,
+                first_vector,
+                shards: Vec::new(),
+                opening: None,
+            });
+            groups.len() - 1
+        });
+        &mut groups[at]
+    }
+
+    fn opening(&self) -> Option<Making<Opened>> {
+        self.opening.as_ref()?.upgrade()
+    }
+
+    /// Books on the least loaded shard that has room, once there are `spread` of them.
+    fn book(&self, entries: u32, spread: usize) -> Option<Booking> {
+        if self.shards.len() < spread {
+            return None;
+        }
+        let mut shards: Vec<_> = self.shards.iter().filter_map(Weak::upgrade).collect();
+        shards.sort_by_cached_key(|shard| shard.load());
+        shards.iter().find_map(|shard| shard.book(entries))
+    }
+
+    fn open(
+        &mut self,
+        device: &dyn Device,
+        entries: u32,
+        largest: u32,
+        spread: usize,
+    ) -> Making<Opened> {
+        self.opening().unwrap_or_else(|| {
+            let (round, place) = (self.shards.len() / spread, self.shards.len() % spread);
+            let capacity = (FIRST_CAPACITY << round.min(16)).clamp(entries, largest);
+            let vector = (self.first_vector + place) as u32 % device.info().completion_vectors;
+            let queue = device
+                .create_completion_queue(capacity, vector)
+                .map_err(Error::from_device);
+            let opening = queue
+                .map_ok(move |queue| (queue, capacity, vector))
+                .boxed()
+                .shared();
+            self.opening = opening.downgrade();
+            opening
+        })
+    }
+}

@@ -1,0 +1,73 @@
+//! The wave rule: tasks that one completion has woken get to submit again before the next post, so
+//! that they leave in one chain and not two.
+
+/// Counts the operations that are done and whose futures have not yet been polled.
+#[derive(Debug, Default)]
+pub(super) struct Wave {
+    number: u64,
+    size: u32,
+    /// The size at the driver's last turn, or 0 if the wave has grown since.
+    size_last_turn: u32,
+}
+
+impl Wave {
+    /// Adds a member, and gives the number that it must leave with.
+    #[inline]
+    pub(super) fn admit(&mut self) -> u64 {
+        self.size += 1;
+        self.size_last_turn = 0;
+        self.number
+    }
+
+    #[inline]
+    pub(super) fn leave(&mut self, number: u64) {
+        self.size -= u32::from(number == self.number);
+    }
+
+    #[inline]
+    pub(super) fn has_passed(&self) -> bool {
+        self.size == 0
+    }
+
+    /// Whether the driver should hold the post back for one more turn.
+    ///
+    /// It does so only while the wave shrinks. A member may never be polled again, so a wave that
+    /// has stood still for a turn is written off.
+    pub(super) fn is_worth_a_turn(&mut self) -> bool {
+        if self.has_passed() {
+            return false;
+        }
+        if self.size == self.size_last_turn {
+            *self = Self {
+                number: self.number + 1,
+                ..Self::default()
+            };
+            return false;
+        }
+        self.size_last_turn = self.size;
+        true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_member_that_is_never_polled_costs_one_turn_once() {
+        let mut wave = Wave::default();
+        let (prompt, late) = (wave.admit(), wave.admit());
+        assert!(wave.is_worth_a_turn());
+        wave.leave(prompt);
+        assert!(wave.is_worth_a_turn());
+        assert!(!wave.is_worth_a_turn());
+        assert!(wave.has_passed());
+
+        wave.admit();
+        wave.leave(late);
+        assert!(
+            !wave.has_passed(),
+            "a straggler is no part of the next wave"
+        );
+    }
+}

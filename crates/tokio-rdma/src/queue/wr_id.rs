@@ -1,0 +1,76 @@
+//! What a `wr_id` says. It is never a pointer, so a stale or wild one can do no harm.
+
+const SEQUENCE_BITS: u32 = 28;
+const SEQUENCE_MASK: u64 = (1 << SEQUENCE_BITS) - 1;
+const RECEIVE: u64 = 1 << SEQUENCE_BITS;
+const GENERATION_SHIFT: u32 = 32;
+const INDEX_SHIFT: u32 = 48;
+
+/// A connection's place on its shard.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Lane {
+    pub(super) index: u16,
+    /// Tells the connection from earlier ones with the same index.
+    pub(super) generation: u16,
+}
+
+/// From the top: lane index (16 bits), generation (16), unused (3), direction (1), sequence (28).
+#[derive(Clone, Copy, Debug)]
+pub(super) struct WrId(pub(super) u64);
+
+impl WrId {
+    #[inline]
+    pub(super) fn send(lane: Lane, sequence: u64) -> Self {
+        let lane =
+            u64::from(lane.index) << INDEX_SHIFT | u64::from(lane.generation) << GENERATION_SHIFT;
+        Self(lane | sequence & SEQUENCE_MASK)
+    }
+
+    pub(super) fn receive(lane: Lane, sequence: u64) -> Self {
+        Self(Self::send(lane, sequence).0 | RECEIVE)
+    }
+
+    #[inline]
+    pub(super) fn lane(self) -> Lane {
+        let generation = (self.0 >> GENERATION_SHIFT) as u16;
+        Lane {
+            index: (self.0 >> INDEX_SHIFT) as u16,
+            generation,
+        }
+    }
+
+    #[inline]
+    pub(super) fn is_receive(self) -> bool {
+        self.0 & RECEIVE != 0
+    }
+
+    /// The whole sequence number, given that it is `oldest` or later.
+    #[inline]
+    pub(super) fn sequence_from(self, oldest: u64) -> u64 {
+        oldest + (self.0.wrapping_sub(oldest) & SEQUENCE_MASK)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_field_survives_the_wrap_of_the_sequence() {
+        let lane = Lane {
+            index: 0xfffe,
+            generation: 0x8001,
+        };
+        let oldest = 5 * (SEQUENCE_MASK + 1) - 2;
+        for sequence in oldest..oldest + 5 {
+            let ids = [
+                (WrId::send(lane, sequence), false),
+                (WrId::receive(lane, sequence), true),
+            ];
+            for (id, receive) in ids {
+                let fields = (id.lane(), id.is_receive(), id.sequence_from(oldest));
+                assert_eq!(fields, (lane, receive, sequence));
+            }
+        }
+    }
+}
