@@ -66,6 +66,8 @@ struct Rig {
     /// The open region as it was when it was deregistered.
     revoked: Option<[u8; LEN]>,
     now: Instant,
+    /// The number of the peer's next request.
+    next_seq: u64,
     /// Of requests and of receives, how many were posted and how many have completed.
     posted: [u64; 2],
     completed: [u64; 2],
@@ -120,6 +122,7 @@ impl Rig {
             registrations,
             revoked: None,
             now: Instant::now(),
+            next_seq: 0,
             posted: [0; 2],
             completed: [0; 2],
             successes: 0,
@@ -147,8 +150,8 @@ impl Rig {
     fn step(&mut self, script: &mut Script<'_>) {
         let (action, value) = (script.byte(), script.byte());
         match action % 16 {
-            0..=2 => self.feed(script.bytes(value.into())),
-            3..=5 => self.feed_request(value, script),
+            _ if action >= 248 => self.feed(script.bytes(value.into())),
+            0..=5 => self.feed_request(value, script),
             6 | 7 => self.feed_response(value, script),
             8 | 9 => self.post_send(value, script),
             10 => self.post_receive(script),
@@ -208,7 +211,12 @@ impl Rig {
     }
 
     fn feed_request(&mut self, value: u8, script: &mut Script<'_>) {
-        let (seq, len) = (u64::from(script.byte() % 8), script.byte());
+        // Mostly the next in sequence, and now and then an earlier one, as after a missing receive.
+        self.next_seq = self
+            .next_seq
+            .saturating_sub(script.byte().saturating_sub(247).into());
+        let (seq, len) = (self.next_seq, script.byte());
+        self.next_seq += u64::from(value % 8 != 7);
         let rkey = if value < 192 {
             0x101
         } else {
@@ -217,7 +225,7 @@ impl Rig {
         let opcode = opcode(
             value,
             Remote {
-                addr: (script.byte() as i8) as u64,
+                addr: (u64::from(script.byte() / 4) * 4).wrapping_sub(8),
                 rkey,
             },
         );
@@ -252,7 +260,8 @@ impl Rig {
             6 => wire::Answer::NotReady(value / 8),
             _ => wire::Answer::Refused(tokio_rdma_device::Status::REM_OP_ERR),
         };
-        let seq = u64::from(value / 8 % 8);
+        self.poll();
+        let seq = self.completed[0] + u64::from(value / 64 % 3);
         self.feed_frame(Frame::Response(wire::Response { seq, answer }));
     }
 
@@ -391,13 +400,12 @@ mod tests {
     fn seeded_scripts_break_no_guarantee() {
         let mut rng = fastrand::Rng::with_seed(1);
         let mut successes = 0;
-        for _ in 0..50_000 {
-            // Small numbers and zeros make sense of more scripts.
-            let script: Vec<_> = (0..100).map(|_| rng.u8(..) >> (rng.u8(..3) * 3)).collect();
+        for _ in 0..100_000 {
+            let script: Vec<_> = (0..100).map(|_| rng.u8(..)).collect();
             successes += super::play(&script);
         }
         assert!(
-            successes > 10,
+            successes > 100,
             "the scripts reach the data path only {successes} times"
         );
     }

@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
 use std::{fmt, io, mem, thread};
 
+use mio::Interest;
 use mio::net::TcpListener;
 use tokio_rdma_device::{self as api, CmId, Engine, EventSink, Pending, Provider, Result};
 
@@ -158,11 +159,16 @@ impl Carrier for Tcp {
         Ok(())
     }
 
-    fn listen(_: &Arc<Node<Self>>, state: &mut State<Self>) -> Result<()> {
+    fn listen(node: &Arc<Node<Self>>, state: &mut State<Self>) -> Result<()> {
         let listener = match mem::take(&mut state.link.socket) {
             Socket::Bound(socket) => socket::listen(socket),
             _ => Err(io::ErrorKind::InvalidInput.into()),
         };
+        let listener = listener.and_then(|mut listener| {
+            let registry = &node.carrier.registry;
+            registry.register(&mut listener, reactor::token(node), Interest::READABLE)?;
+            Ok(listener)
+        });
         let listener = listener.map_err(|os| {
             let local = state.connection.local.map(|local| format!(" on {local}"));
             socket::explain(&format!("listen{}", local.unwrap_or_default()), os)

@@ -40,7 +40,7 @@ pub(super) struct Reactor {
     scratch: Box<[u8]>,
 }
 
-fn token(node: &Node<Tcp>) -> Token {
+pub(super) fn token(node: &Node<Tcp>) -> Token {
     Token(node.serial as usize)
 }
 
@@ -170,7 +170,7 @@ impl Reactor {
         if !linked && mem::take(&mut link.watched) {
             self.watched.remove(&token(node));
         }
-        // A stream that timed out or was turned away counts until its socket has gone.
+        // A stream that has timed out counts until its socket has gone.
         if !linked || !matches!(connection.phase(), Phase::Incoming | Phase::Closed) {
             self.half_open.remove(&node.serial);
         }
@@ -186,17 +186,21 @@ impl Reactor {
 
     /// Takes on a socket that is new.
     fn watch(&mut self, node: &Arc<Node<Tcp>>, link: &mut Link) -> Result<(), End> {
-        let watched = link.watched;
-        let Some(source) = link.source().filter(|_| !watched) else {
+        if link.watched || link.source().is_none() {
             return Ok(());
-        };
-        let interest = Interest::READABLE | Interest::WRITABLE;
-        if let Err(os) = self.tcp.registry.register(source, token(node), interest) {
-            let error = socket::explain("watch a socket", os);
-            tracing::error!("{error}");
-            return Err(End::Io(
-                error.os.unwrap_or_else(|| io::Error::other(error.message)),
-            ));
+        }
+        // A listener was registered by the call that made it, whose caller hears of a failure.
+        if let Socket::Stream { stream, .. } = &mut link.socket {
+            let interest = Interest::READABLE | Interest::WRITABLE;
+            if let Err(os) = self
+                .tcp
+                .registry
+                .register(&mut stream.socket, token(node), interest)
+            {
+                let error = socket::explain("watch a connection's socket", os);
+                tracing::error!("{error}");
+                return Err(End::Io(io::Error::other(error)));
+            }
         }
         link.watched = true;
         self.watched.insert(token(node), Arc::clone(node));
