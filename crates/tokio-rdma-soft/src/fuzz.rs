@@ -78,7 +78,7 @@ impl Rig {
     fn new(options: u8) -> Self {
         let addr = SocketAddr::from((Ipv4Addr::LOCALHOST, 1));
         let info = describe("fuzz0".into(), Engine::Software, addr.ip());
-        let device = Device::new(info, Execution::Prompt, Arc::new(()));
+        let device = Device::new(info, Execution::Prompt, 0x100, Arc::new(()));
         let [domain, other] = [(); 2].map(|()| ready(device.create_domain()));
         let completions = ready(device.create_completion_queue(2 * SLOTS, 0));
         // Each is an allocation of its own, so that a sanitiser sees any access beside it.

@@ -79,14 +79,21 @@ impl Store {
 }
 
 impl Device {
-    pub(crate) fn new(info: DeviceInfo, execution: Execution, probe: Arc<dyn Probe>) -> Arc<Self> {
+    /// Its keys count up from `first_key`, which should differ after a restart, so that an old key
+    /// does not fit a new region.
+    pub(crate) fn new(
+        info: DeviceInfo,
+        execution: Execution,
+        first_key: u32,
+        probe: Arc<dyn Probe>,
+    ) -> Arc<Self> {
         Arc::new_cyclic(|this| Self {
             this: this.clone(),
             info,
             probe,
             execution,
             open_store: Mutex::new(None),
-            keys: AtomicU32::new(0x100),
+            keys: AtomicU32::new(first_key & !1),
             removed: AtomicBool::new(false),
         })
     }

@@ -44,7 +44,7 @@ pub(super) struct Topology {
 }
 
 pub(super) struct Agenda {
-    rng: Rng,
+    pub(super) rng: Rng,
     tick: u64,
     /// By tick and serial.
     rounds: BTreeMap<(u64, u64), Arc<Node<Machine>>>,

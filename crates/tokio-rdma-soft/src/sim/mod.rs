@@ -64,10 +64,9 @@ impl Network {
     }
 
     fn boot(&self, number: u16, profile: Profile) -> Host {
-        let site = Arc::new(Site::new(number, profile));
+        let site = Arc::new(Site::new(number, profile, &mut lock(&self.0.agenda).rng));
         let entries = site.addresses().map(|address| (address, Arc::clone(&site)));
         lock(&self.0.topology).sites.extend(entries);
-        self.0.wake_all();
         let machine = Arc::new(Machine {
             fabric: Arc::clone(&self.0),
             site,
@@ -161,8 +160,11 @@ impl Host {
     #[must_use = "the old host stays dead"]
     pub fn restart(&self) -> Self {
         self.crash();
-        self.network
-            .boot(self.site().number, self.site().profile.clone())
+        let host = self
+            .network
+            .boot(self.site().number, self.site().profile.clone());
+        self.network.0.wake_all();
+        host
     }
 
     /// Pulls out a device, counted from 0. Its ids get `DeviceRemoval`, its completion queues fail,

@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
+use fastrand::Rng;
 use tokio_rdma_device::{Error, ErrorKind, Result};
 
 use super::Profile;
@@ -41,11 +42,11 @@ fn address(number: u16, device: u8) -> IpAddr {
 }
 
 impl Site {
-    pub(super) fn new(number: u16, profile: Profile) -> Self {
+    pub(super) fn new(number: u16, profile: Profile, rng: &mut Rng) -> Self {
         let rig = Arc::new(Rig::default());
         let devices = (0..profile.devices.max(1))
             .map(|index| profile.describe(index, address(number, index)))
-            .map(|info| Device::new(info, Execution::Deferred, rig.clone()))
+            .map(|info| Device::new(info, Execution::Deferred, rng.u32(..), rig.clone()))
             .collect();
         Self {
             number,

@@ -4,6 +4,7 @@ mod reactor;
 mod socket;
 mod stream;
 
+use std::hash::{BuildHasher, RandomState};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
@@ -122,8 +123,9 @@ impl Tcp {
     fn start() -> io::Result<Arc<Self>> {
         let poll = mio::Poll::new()?;
         let info = describe("soft0".into(), Engine::Software, Ipv4Addr::LOCALHOST.into());
+        let first_key = RandomState::new().hash_one(()) as u32;
         let tcp = Arc::new(Self {
-            device: Device::new(info, Execution::Prompt, Arc::new(())),
+            device: Device::new(info, Execution::Prompt, first_key, Arc::new(())),
             registry: poll.registry().try_clone()?,
             waker: mio::Waker::new(poll.registry(), reactor::WAKER)?,
             inbox: Mutex::default(),

@@ -1,4 +1,4 @@
-//! The TCP device in a second process, which is this test binary running one test.
+//! What needs a second process, which is this test binary running one test.
 
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
@@ -21,6 +21,7 @@ fn rerun(test: &str) -> Option<Child> {
             .args(["--exact", test, "--nocapture"])
             .env(CHILD, "1")
             .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
             .spawn()
             .unwrap()
     })
@@ -71,7 +72,11 @@ async fn running_out_of_descriptors_is_named_and_waited_out() {
     if let Some(child) = rerun("process::running_out_of_descriptors_is_named_and_waited_out") {
         let output = child.wait_with_output().unwrap();
         let report = String::from_utf8_lossy(&output.stdout);
-        return assert!(report.contains("1 passed"), "{report}");
+        return assert!(
+            report.contains("1 passed"),
+            "{}",
+            String::from_utf8_lossy(&output.stderr)
+        );
     }
     capture_log();
     let setup = Setup::tcp();
@@ -105,4 +110,15 @@ async fn running_out_of_descriptors_is_named_and_waited_out() {
     drop(hoard);
     let _server = setup.accept(&mut listener).await;
     client.cm.established().await;
+}
+
+#[test]
+fn a_panic_prints_the_seed_once() {
+    let Some(child) = rerun("process::a_panic_prints_the_seed_once") else {
+        let network = tokio_rdma_soft::sim::Network::new(4711);
+        let _hosts = [network.host(), network.host()];
+        panic!("as a failing test would");
+    };
+    let stderr = String::from_utf8(child.wait_with_output().unwrap().stderr).unwrap();
+    assert_eq!(stderr.matches("Network::new(4711)").count(), 1, "{stderr}");
 }
