@@ -5,6 +5,7 @@
 //! test that runs over many seeds finds races that a real fabric shows once a month.
 //!
 //! ```
+//! use futures::StreamExt;
 //! use tokio_rdma::testing::Network;
 //! use tokio_rdma::{Access, Outcome};
 //!
@@ -18,7 +19,7 @@
 //! let mut listener = owner.listen((server.ip(), 7471)).await?;
 //! let endpoint = client.endpoint();
 //! let (_accepted, connection) = tokio::try_join!(
-//!     async { listener.next_request().await?.accept().offer(&counter).await },
+//!     async { listener.next().await.unwrap()?.accept().offer(&counter).await },
 //!     async { endpoint.connect((server.ip(), 7471)).await },
 //! )?;
 //! let word = connection.offered_region()?.atomic_u64(0)?;
