@@ -44,6 +44,13 @@ impl Workspace {
         Path::new(text(&self.0["target_directory"]))
     }
 
+    /// The name and version of each package that goes to the registry.
+    pub fn published(&self) -> impl Iterator<Item = (&str, &str)> {
+        items(&self.0["packages"])
+            .filter(|package| package["publish"].is_null())
+            .map(|package| (text(&package["name"]), text(&package["version"])))
+    }
+
     /// The names of a package's features.
     pub fn features(&self, package: &str) -> impl Iterator<Item = &str> {
         let features = self.package(package)["features"].as_object();
@@ -76,7 +83,13 @@ pub struct Artifact {
 
 /// Runs a Cargo command that builds, and lists the executables.
 pub fn build(command: &mut Command) -> Result<Vec<Artifact>> {
-    let messages = process::output(command.arg("--message-format=json-render-diagnostics"))?;
+    executables(&process::output(
+        command.arg("--message-format=json-render-diagnostics"),
+    )?)
+}
+
+/// The executables that Cargo's JSON messages name.
+pub fn executables(messages: &str) -> Result<Vec<Artifact>> {
     let mut artifacts = Vec::new();
     for line in messages.lines() {
         let message: Value = serde_json::from_str(line).context("Cargo's output is not JSON")?;

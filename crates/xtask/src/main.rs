@@ -1,8 +1,13 @@
 //! Development commands, run as `cargo xtask COMMAND`.
 
+mod api;
 mod bindings;
 mod cargo;
+mod compare;
 mod debian;
+mod instructions;
+mod loom;
+mod package;
 mod process;
 mod suite;
 mod test;
@@ -19,8 +24,13 @@ type Task = (&'static str, &'static str, fn(&[String]) -> Result<()>);
 const TASKS: &[Task] = &[
     ("test", test::HELP, test::main),
     ("vm", vm::HELP, vm::main),
+    ("loom", loom::HELP, loom::main),
     ("run-suites", suite::HELP, suite::main),
     ("bindings", bindings::HELP, bindings::main),
+    ("api", api::HELP, api::main),
+    ("package", package::HELP, package::main),
+    ("compare", compare::HELP, compare::main),
+    ("instructions", instructions::HELP, instructions::main),
 ];
 
 fn main() -> ExitCode {

@@ -1,1 +1,0 @@
-//! Loom models of the queues.

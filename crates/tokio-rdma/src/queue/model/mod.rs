@@ -1,0 +1,284 @@
+//! The real queue, shard and driver under loom, which tries their interleavings and reports a lost
+//! wake-up as a deadlock. `cargo xtask loom` runs these.
+
+mod card;
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use ::futures::FutureExt;
+use ::futures::future::join;
+use loom::future::block_on;
+use loom::thread::{self, JoinHandle};
+use tokio_rdma_device::{Engine, Memory, Opcode, QueueSizes, Remote};
+
+use self::card::{Card, Pair};
+use super::driver::Driver;
+use super::*;
+use crate::error::explain;
+use crate::{Buffer, ErrorKind};
+
+/// Bugs that need more preemptions than this are rare, and each one more takes ten times as long.
+const PREEMPTIONS: usize = 2;
+
+struct Rig {
+    card: Arc<Card>,
+    queue: Arc<Queue>,
+    booking: Booking,
+    driver: JoinHandle<()>,
+}
+
+impl Rig {
+    fn new(card: Card, depth: u32) -> Self {
+        let card = Arc::new(card);
+        let shard = Shard::new(card.clone(), 8);
+        let booking = shard.book(depth + 1).unwrap();
+        let sizes = QueueSizes {
+            send: depth,
+            receive: 1,
+            segments: 1,
+            inline: 0,
+        };
+        let piece = PieceLimits {
+            bytes: 64,
+            segments: 1,
+            read_segments: 1,
+        };
+        let queue = booking.attach(QueueParts {
+            pair: Box::new(Pair(Arc::clone(&card), sizes)),
+            limits: SendLimits {
+                depth,
+                fetches: u32::MAX,
+                piece,
+                inline: 0,
+                combine: true,
+            },
+            cells: Cells {
+                memory: Arc::new(Memory::zeroed(Cells::size(depth)).unwrap()),
+                lkey: 0,
+            },
+            receive_depth: 1,
+            supply: None,
+        });
+        let driver = spawn(|| block_on(Driver::new(shard).run(Polling::Events, Engine::Simulated)));
+        Self {
+            card,
+            queue,
+            booking,
+            driver,
+        }
+    }
+
+    fn on_card<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Card) -> T + Send + 'static,
+    ) -> JoinHandle<T> {
+        let card = Arc::clone(&self.card);
+        spawn(move || work(&card))
+    }
+
+    fn on_queue<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Queue) -> T + Send + 'static,
+    ) -> JoinHandle<T> {
+        let queue = Arc::clone(&self.queue);
+        spawn(move || work(&queue))
+    }
+
+    /// Tears the connection down, and checks that the driver then ends.
+    fn end(self) {
+        self.queue.stop(explain::closed());
+        self.queue.tear_down(|destroyed| assert!(destroyed));
+        drop(self.booking);
+        self.driver.join().unwrap();
+    }
+
+    /// Ends a model that is not about teardown, without trying that in every order.
+    fn dismiss(self) {
+        loom::skip_branch();
+        self.end();
+    }
+}
+
+/// Loom's own stacks are too small for a poll's batch of completions.
+fn spawn<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> JoinHandle<T> {
+    thread::Builder::new()
+        .stack_size(1 << 14)
+        .spawn(work)
+        .unwrap()
+}
+
+fn check(model: fn()) {
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound.get_or_insert(PREEMPTIONS);
+    builder.check(move || spawn(model).join().unwrap());
+}
+
+async fn add(queue: &Queue, addend: u64) -> Result<u64, Outcome> {
+    queue
+        .execute(Operation::bare(Opcode::FetchAdd {
+            remote: Remote::default(),
+            addend,
+        }))
+        .await
+        .result
+}
+
+#[test]
+fn no_completion_is_missed_between_polling_arming_and_sleeping() {
+    check(|| {
+        let rig = Rig::new(Card::default(), 1);
+        let card = rig.on_card(Card::work);
+        assert_eq!(block_on(add(&rig.queue, 1)), Ok(0));
+        rig.dismiss();
+        card.join().unwrap();
+    });
+}
+
+#[test]
+fn adds_of_two_threads_get_through_a_full_queue_and_are_linearisable() {
+    check(|| {
+        let rig = Rig::new(Card::prompt(), 1);
+        let other = rig.on_queue(|queue| block_on(add(queue, 4)));
+        let (one, two) = block_on(join(add(&rig.queue, 1), add(&rig.queue, 2)));
+        let mut adds = [
+            (one.unwrap(), 1),
+            (two.unwrap(), 2),
+            (other.join().unwrap().unwrap(), 4),
+        ];
+        adds.sort_unstable();
+        let total = adds.iter().try_fold(0, |sum, &(prior, addend)| {
+            (prior == sum).then_some(sum + addend)
+        });
+        assert_eq!(total, Some(7), "{adds:?}");
+        rig.dismiss();
+    });
+}
+
+#[test]
+fn a_future_that_is_never_polled_again_holds_nobody_up() {
+    check(|| {
+        let rig = Rig::new(Card::prompt(), 2);
+        {
+            let mut neglected = pin!(add(&rig.queue, 1));
+            assert!((&mut neglected).now_or_never().is_none());
+            assert_eq!(block_on(add(&rig.queue, 1)), Ok(1));
+            assert_eq!(block_on(add(&rig.queue, 1)), Ok(2));
+        }
+        rig.dismiss();
+    });
+}
+
+#[test]
+fn a_cancelled_add_is_applied_only_if_posted_and_gives_its_slot_back() {
+    check(|| {
+        let rig = Rig::new(Card::prompt(), 1);
+        assert!(add(&rig.queue, 1).now_or_never().is_none());
+        assert!(add(&rig.queue, 2).now_or_never().is_none());
+        let prior = block_on(add(&rig.queue, 4)).unwrap();
+        let word = rig.card.state().word;
+        let posted = rig.card.state().posted;
+        assert!(
+            matches!((prior, word, posted), (1, 5, 2) | (3, 7, 3)),
+            "{prior} {word} {posted}"
+        );
+        rig.dismiss();
+    });
+}
+
+/// Memory that notes when it is freed.
+struct Watched([u8; 8], Arc<AtomicBool>);
+
+impl AsMut<[u8]> for Watched {
+    fn as_mut(&mut self) -> &mut [u8] {
+        &mut self.0
+    }
+}
+
+impl Drop for Watched {
+    fn drop(&mut self) {
+        self.1.store(true, Ordering::SeqCst);
+    }
+}
+
+#[test]
+fn the_buffer_of_a_dropped_read_lives_until_the_device_is_done_and_no_longer() {
+    check(|| {
+        let rig = Rig::new(Card::default(), 1);
+        let freed = Arc::new(AtomicBool::new(false));
+        let mut read = Operation::bare(Opcode::Read {
+            remote: Remote::default(),
+        });
+        read.payload = Payload::One(Buffer::from_owner(Watched([0; 8], Arc::clone(&freed))));
+        let mut read = rig.queue.execute(read);
+        assert!((&mut read).now_or_never().is_none());
+
+        let seen = Arc::clone(&freed);
+        let card = rig.on_card(move |card| {
+            assert!(card.state().destroyed || !seen.load(Ordering::SeqCst));
+            card.step();
+        });
+        drop(read);
+        rig.end();
+        card.join().unwrap();
+        assert!(freed.load(Ordering::SeqCst));
+    });
+}
+
+#[test]
+fn teardown_ends_every_add_with_an_outcome_that_is_true() {
+    check(|| {
+        let rig = Rig::new(Card::default(), 1);
+        let (state, card) = (Arc::clone(&rig.card), rig.on_card(Card::step));
+        let adder = rig.on_queue(|queue| block_on(add(queue, 1)));
+        rig.end();
+        let result = adder.join().unwrap();
+        card.join().unwrap();
+        let state = state.state();
+        match result {
+            Ok(prior) => assert_eq!((prior, state.word), (0, 1)),
+            Err(Outcome::Unknown) => assert_eq!(state.posted, 1),
+            Err(Outcome::NotApplied) => assert_eq!(state.posted, 0),
+        }
+    });
+}
+
+#[test]
+fn a_reader_gets_the_message_and_then_the_cause() {
+    check(|| {
+        let rig = Rig::new(Card::default(), 1);
+        rig.queue.post_receive(Buffer::default()).unwrap();
+        let card = rig.on_card(|card| card.deliver(7));
+        let recv = |queue: &Queue| {
+            let mut reader = Reader::new(queue);
+            block_on(poll_fn(|cx| reader.poll_message(cx)))
+        };
+        assert_eq!(recv(&rig.queue).unwrap().immediate(), Some(7));
+        card.join().unwrap();
+        let reader = rig.on_queue(recv);
+        rig.end();
+        assert_eq!(
+            reader.join().unwrap().unwrap_err().kind(),
+            ErrorKind::Closed
+        );
+    });
+}
+
+#[test]
+fn the_supervisor_hears_when_a_closing_queue_has_drained() {
+    check(|| {
+        let rig = Rig::new(Card::default(), 1);
+        let card = rig.on_card(Card::work);
+        assert!(add(&rig.queue, 1).now_or_never().is_none());
+        rig.queue.close();
+        assert_eq!(
+            block_on(poll_fn(|cx| rig.queue.poll_attention(true, cx))),
+            Attention::Drained
+        );
+        assert_eq!(rig.card.state().word, 1);
+        rig.dismiss();
+        card.join().unwrap();
+    });
+}
