@@ -207,7 +207,7 @@ fn device_tests(workspace: &Workspace, options: &Options) -> Result<Vec<String>>
 }
 
 /// An InfiniBand or RoCE device of this host that has an active port.
-fn card() -> Option<String> {
+pub fn card() -> Option<String> {
     let says =
         |file: PathBuf, word| fs::read_to_string(file).is_ok_and(|s| s.trim().ends_with(word));
     let entries = |dir: &Path| fs::read_dir(dir).into_iter().flatten().flatten();

@@ -1,0 +1,138 @@
+//! The device on which programs are measured, and running them there.
+
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::{env, fmt, fs};
+
+use anyhow::{Context, Result, bail};
+
+use crate::{process, test};
+
+/// Each figure is the median of this many runs.
+const RUNS: usize = 3;
+
+/// This host's RDMA device, and the directory of the programs that use it.
+#[derive(Debug)]
+pub struct Site {
+    pub device: String,
+    pub ip: String,
+    /// On the instruction clock, which is slow, and where spinning starves the device.
+    pub emulated: bool,
+    programs: PathBuf,
+}
+
+/// Operations a second, or `None` for a run that hung.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+pub struct Rate(pub Option<f64>);
+
+impl fmt::Display for Rate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Some(rate) = self.0 else {
+            return f.write_str("hangs");
+        };
+        let digits = format!("{rate:.0}");
+        let groups = digits.as_bytes().rchunks(3).rev();
+        f.write_str(&Vec::from_iter(groups.map(String::from_utf8_lossy)).join(","))
+    }
+}
+
+/// A program that is stopped on drop.
+#[derive(Debug)]
+pub struct Server(pub Child);
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        // It may have ended by itself.
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+impl Site {
+    /// The programs are those beside this one.
+    pub fn find() -> Result<Self> {
+        let device = test::card().context("there is no RDMA device with an active port")?;
+        let dir = Path::new("/sys/class/infiniband").join(&device);
+        let roce = fs::read_to_string(dir.join("ports/1/gid_attrs/ndevs/0"));
+        let others = fs::read_dir(dir.join("device/net")).into_iter().flatten();
+        let others = others.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
+        let ip = roce.into_iter().chain(others).find_map(|interface| {
+            let mut show = Command::new("ip");
+            show.args(["-brief", "-4", "address", "show", "dev", interface.trim()]);
+            let line = process::output(&mut show).ok()?;
+            Some(line.split_whitespace().nth(2)?.split('/').next()?.into())
+        });
+        Ok(Self {
+            ip: ip.with_context(|| format!("give an interface of {device} an IPv4 address"))?,
+            device,
+            emulated: env::var_os("RXE_GUEST").is_some(),
+            programs: env::current_exe()?.with_file_name(""),
+        })
+    }
+
+    /// Splits `line` at spaces. Its program is one of ours, or else one on the path.
+    fn words(&self, line: &str) -> impl Iterator<Item = PathBuf> {
+        let mut words = line.split_whitespace().map(PathBuf::from);
+        let program = words.next().unwrap_or_default();
+        let ours = Some(self.programs.join(&program)).filter(|path| path.exists());
+        [ours.unwrap_or(program)].into_iter().chain(words)
+    }
+
+    /// Starts a program whose output is of no interest.
+    pub fn spawn(&self, line: &str) -> Result<Server> {
+        let mut command = Command::new("env");
+        command.args(self.words(line)).stdout(Stdio::null());
+        Ok(Server(command.spawn()?))
+    }
+
+    /// Starts a server, and gives the address from its line `listening on ADDR`.
+    pub fn serve(&self, line: &str) -> Result<(Server, String)> {
+        let mut command = Command::new("env");
+        command.args(self.words(line)).stdout(Stdio::piped());
+        let mut server = Server(command.spawn()?);
+        let output = BufReader::new(server.0.stdout.as_mut().context("no pipe")?);
+        let mut lines = output.lines().map_while(Result::ok);
+        let addr = lines.find_map(|line| Some(line.strip_prefix("listening on ")?.to_owned()));
+        Ok((server, addr.context(format!("`{line}` did not listen"))?))
+    }
+
+    /// The output of a program that succeeds, or `None` if it hangs.
+    pub fn run(&self, line: &str) -> Result<Option<String>> {
+        // No run should need a fifth of this.
+        let seconds = if self.emulated { "10" } else { "120" };
+        let mut command = Command::new("timeout");
+        command.args(["--kill-after=1", seconds]);
+        let output = command.args(self.words(line)).output()?;
+        let [out, error] = [&output.stdout, &output.stderr].map(|b| String::from_utf8_lossy(b));
+        match output.status.code() {
+            Some(0) => Ok(Some(out.into())),
+            Some(124 | 137) => Ok(None),
+            _ => bail!("`{line}` failed ({}):\n{out}{error}", output.status),
+        }
+    }
+
+    /// The rate of a program whose output ends in `ops/s = RATE`.
+    pub fn rate(&self, line: &str) -> Result<Rate> {
+        median(|| {
+            let rate = self.run(line)?.map(|output| {
+                let rate = output.rsplit_once("ops/s = ");
+                let rate = rate.and_then(|(_, rate)| rate.trim().parse().ok());
+                rate.with_context(|| format!("`{line}` printed no rate:\n{output}"))
+            });
+            rate.transpose()
+        })
+    }
+}
+
+/// One hang makes the figure a hang.
+pub fn median(mut run: impl FnMut() -> Result<Option<f64>>) -> Result<Rate> {
+    let mut rates = [0.0; RUNS];
+    for rate in &mut rates {
+        match run()? {
+            Some(measured) => *rate = measured,
+            None => return Ok(Rate(None)),
+        }
+    }
+    rates.sort_by(f64::total_cmp);
+    Ok(Rate(Some(rates[RUNS / 2])))
+}

@@ -1,0 +1,177 @@
+//! Counting the instructions of one `fetch_add`, which is what predicts the rate on a card.
+
+use std::collections::HashMap;
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::{cargo, debian, process};
+
+pub const HELP: &str = "\
+Counts our instructions and allocations per fetch_add, and fails if they have slipped
+
+usage: cargo xtask instructions [--profile] [--tasks N] [--combine]
+
+16 tasks on a current-thread runtime add to one word, uncombined, on a device that completes each
+request inside its post. Callgrind counts the user-space instructions of a short and a long run, and
+their difference is divided by the extra adds. An instruction belongs to the nearest function up the
+call stack that is ours, Tokio's or the device's. So ours are the library, the caller's loop, what
+was inlined into them, and what they call in std and libc. The provider's post and poll are absent.
+
+  --profile   also list the functions, and say where callgrind's files are
+  --tasks N   another number of tasks, for which no limit holds
+  --combine   leave combining on, for which no limit holds";
+
+const TASKS: u64 = 16;
+const LIMIT: f64 = 400.0;
+/// About how many adds the short run does. The long one does three times as many.
+const ADDS: u64 = 32_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Owner {
+    Ours,
+    Tokio,
+    Device,
+}
+
+/// Instructions, by owner and function.
+type Profile = HashMap<(Owner, String), f64>;
+
+pub fn main(args: &[String]) -> Result<()> {
+    let (mut list, mut tasks, mut combine) = (false, TASKS, false);
+    let mut args = args.iter();
+    while let Some(arg) = args.next() {
+        match &**arg {
+            "--profile" => list = true,
+            "--combine" => combine = true,
+            "--tasks" => {
+                let number = args.next().and_then(|number| number.parse().ok());
+                let number = number.filter(|number| (1..=ADDS).contains(number));
+                tasks = number.with_context(|| format!("--tasks takes 1 to {ADDS}"))?;
+            }
+            _ => bail!("there is no option {arg}\n\n{HELP}"),
+        }
+    }
+    debian::install(&["valgrind"])?;
+    let built = cargo::build(&mut crate::compare::release_build(&["--bin=adds"]))?;
+    let program = built.iter().find(|artifact| artifact.name == "adds");
+    let program = &program.context("Cargo built no program")?.path;
+
+    let each = ADDS / tasks;
+    let (short, _) = count(program, "short", tasks, each, combine)?;
+    let (mut profile, allocations) = count(program, "long", tasks, 3 * each, combine)?;
+    for (function, instructions) in short {
+        *profile.entry(function).or_default() -= instructions;
+    }
+    let extra_adds = (2 * each * tasks) as f64;
+    let mut profile = Vec::from_iter(profile.into_iter().map(|(f, n)| (n / extra_adds, f)));
+    profile.sort_by(|a, b| b.0.total_cmp(&a.0));
+    if list {
+        for (instructions, (owner, function)) in profile.iter().take_while(|row| row.0 >= 0.5) {
+            println!("{instructions:8.1}  {:6}  {function}", format!("{owner:?}"));
+        }
+        println!("\nCallgrind's files: {}.*.callgrind\n", program.display());
+    }
+
+    let [ours, tokio, device] = [Owner::Ours, Owner::Tokio, Owner::Device].map(|owner| {
+        let rows = profile.iter().filter(|row| row.1.0 == owner);
+        rows.map(|row| row.0).sum::<f64>()
+    });
+    let combining = if combine { "combined" } else { "uncombined" };
+    println!("User-space instructions per {combining} fetch_add, {tasks} in flight:");
+    println!("{ours:6.0}  ours: the library, the caller's loop, and their calls to std and libc");
+    println!("{tokio:6.0}  Tokio: waking, scheduling and polling the tasks");
+    println!("{device:6.0}  the device, which completes each request inside its post");
+    println!("{:6.0}  in all", ours + tokio + device);
+    println!(
+        "Heap allocations in {} adds: {allocations}",
+        3 * each * tasks
+    );
+
+    ensure!(
+        ours > 0.0 && tokio > 0.0 && device > 0.0,
+        "the profile lacks an owner: was the program stripped of its symbols?"
+    );
+    ensure!(allocations == 0, "a warm fetch_add must not allocate");
+    ensure!(
+        ours <= LIMIT || combine || tasks != TASKS,
+        "{ours:.0} instructions of ours is over the limit of {LIMIT}: see --profile"
+    );
+    Ok(())
+}
+
+/// Gives the profile of one run, and how many allocations its adds made.
+fn count(
+    program: &Path,
+    name: &str,
+    tasks: u64,
+    each: u64,
+    combine: bool,
+) -> Result<(Profile, u64)> {
+    let file = program.with_extension(format!("{name}.callgrind"));
+    let mut valgrind = Command::new("timeout");
+    valgrind
+        .args("300 valgrind --quiet --tool=callgrind --separate-callers=8".split(' '))
+        .args(["--compress-strings=no", "--compress-pos=no"])
+        .arg(format!("--callgrind-out-file={}", file.display()))
+        .arg(program)
+        .args([tasks.to_string(), each.to_string()])
+        .args(combine.then_some("combine"));
+    let allocations = process::output(&mut valgrind)?.trim().parse()?;
+    Ok((parse(&fs::read_to_string(file)?), allocations))
+}
+
+/// Sums each function's own cost. A function is written as its call stack: `inner'outer'...`.
+fn parse(callgrind: &str) -> Profile {
+    let mut profile = Profile::new();
+    let mut function = (Owner::Ours, String::new());
+    let mut lines = callgrind.lines();
+    while let Some(line) = lines.next() {
+        if let Some(stack) = line.strip_prefix("fn=") {
+            let owner = stack.split('\'').find_map(owner).unwrap_or(Owner::Ours);
+            function = (owner, stack.split('\'').next().unwrap_or(stack).into());
+        } else if line.starts_with("calls=") {
+            // The cost of the call, which the callee has too.
+            lines.next();
+        } else if line.starts_with(|first: char| first.is_ascii_digit()) {
+            let cost = line.split(' ').nth(1).and_then(|cost| cost.parse().ok());
+            *profile.entry(function.clone()).or_default() += cost.unwrap_or(0.0);
+        }
+    }
+    profile
+}
+
+fn owner(function: &str) -> Option<Owner> {
+    let path = function.trim_start_matches('<');
+    if path.starts_with("benches::instant::") {
+        Some(Owner::Device)
+    } else if path.starts_with("tokio_rdma") || path.starts_with("adds::") {
+        Some(Owner::Ours)
+    } else {
+        path.starts_with("tokio::runtime::").then_some(Owner::Tokio)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cost_goes_once_to_the_nearest_owner() {
+        let profile = parse(
+            "fn=tokio_rdma::post'tokio::runtime::poll\n0 10\n\
+             cfn=memcpy\ncalls=1 0\n0 7\n0 1\n\
+             fn=memcpy'tokio_rdma::post'tokio::runtime::poll\n0 7\n\
+             fn=memcpy'tokio::runtime::wake'tokio_rdma::post\n0 3\n\
+             fn=<benches::instant::Pair as tokio_rdma_device::QueuePair>::post\n0 5\n",
+        );
+        let cost = |owner, function: &str| profile[&(owner, function.into())];
+        assert_eq!(cost(Owner::Ours, "tokio_rdma::post"), 11.0);
+        assert_eq!(cost(Owner::Ours, "memcpy"), 7.0);
+        assert_eq!(cost(Owner::Tokio, "memcpy"), 3.0);
+        let device = profile.iter().filter(|row| row.0.0 == Owner::Device);
+        assert_eq!(device.map(|row| row.1).sum::<f64>(), 5.0);
+    }
+}
