@@ -34,6 +34,8 @@
 //! | let peers reach memory | [`SharedRegion`], [`Domain`] |
 //! | work on a peer's memory | [`RemoteAtomicU64`], [`RemoteRegion`], [`Batch`] |
 //! | send and receive messages | [`Connection`](Connection#messages) |
+//! | open counters, locks and regions by name, and reconnect | [`names`] |
+//! | hand out unique ids, or take a lock across hosts | [`sync`] |
 //! | know what a failure did | [`Error::outcome`] |
 //! | drive the connection manager yourself | [`cm`] |
 //!
@@ -66,6 +68,23 @@ macro_rules! doc_connected {
     };
 }
 
+/// The hidden start of a doc example: a `directory` at `owner` with the counter "orders" and the
+/// lock "ledger", and a `client` of it.
+macro_rules! doc_directory {
+    () => {
+        "# use tokio_rdma::names::{Client, Directory};
+# #[tokio::main] async fn main() -> tokio_rdma::Result<()> {
+# let endpoint = tokio_rdma::Endpoint::builder().fabric(tokio_rdma::Fabric::Soft).build()?;
+# let directory = Directory::new(&endpoint)?;
+# directory.publish_counter(\"orders\", 0).await?;
+# directory.publish_lock(\"ledger\").await?;
+# let listener = endpoint.listen((endpoint.local_ip()?, 0)).await?;
+# let owner = listener.local_addr();
+# tokio::spawn(directory.serve(listener));
+# let client = Client::connect(&endpoint, owner).await?;"
+    };
+}
+
 pub mod cm;
 mod connection;
 mod device;
@@ -73,11 +92,13 @@ mod endpoint;
 mod error;
 mod lock;
 mod memory;
+pub mod names;
 mod once_map;
 mod options;
 mod queue;
 mod remote;
 mod stats;
+pub mod sync;
 #[cfg(feature = "testing")]
 pub mod testing;
 

@@ -96,6 +96,20 @@ pub enum ErrorKind {
     Closed,
     /// The local device, its port or one of its queues failed or was removed.
     DeviceFailed,
+    /// No object has that name.
+    NotFound,
+    /// An object has that name already.
+    AlreadyExists,
+    /// The name stands for another kind of object.
+    WrongKind,
+    /// The owner has withdrawn the handle's object. Open the name again.
+    Withdrawn,
+    /// The handle's object went with an earlier life of its owner. Open the name again.
+    OwnerRestarted,
+    /// The lease on a lock has ended, and another client may hold it.
+    LeaseLost,
+    /// The peer does not speak the format of named objects, or has broken it.
+    InvalidData,
     /// Anything else. A later release may give such an error a kind of its own.
     Other,
 }
@@ -216,19 +230,23 @@ impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
         use ErrorKind::*;
         let kind = match error.kind() {
-            LibraryMissing | NoDevice => io::ErrorKind::NotFound,
+            LibraryMissing | NoDevice | NotFound => io::ErrorKind::NotFound,
+            AlreadyExists => io::ErrorKind::AlreadyExists,
+            Withdrawn | OwnerRestarted => io::ErrorKind::StaleNetworkFileHandle,
             PermissionDenied | AccessDenied | Revoked | RemoteAccess | InvalidRequest => {
                 io::ErrorKind::PermissionDenied
             }
-            InvalidInput | OutOfBounds | Misaligned | TooLong => io::ErrorKind::InvalidInput,
-            InvalidDescriptor => io::ErrorKind::InvalidData,
+            InvalidInput | OutOfBounds | Misaligned | TooLong | WrongKind => {
+                io::ErrorKind::InvalidInput
+            }
+            InvalidDescriptor | InvalidData => io::ErrorKind::InvalidData,
             Unsupported | InsufficientDepth => io::ErrorKind::Unsupported,
             ResourceExhausted => io::ErrorKind::QuotaExceeded,
             AddrInUse => io::ErrorKind::AddrInUse,
             AddrNotAvailable => io::ErrorKind::AddrNotAvailable,
             Unreachable => io::ErrorKind::HostUnreachable,
             NotListening | Rejected => io::ErrorKind::ConnectionRefused,
-            TimedOut | PeerLost | ReceiverNotReady => io::ErrorKind::TimedOut,
+            TimedOut | PeerLost | ReceiverNotReady | LeaseLost => io::ErrorKind::TimedOut,
             Disconnected => io::ErrorKind::ConnectionReset,
             Closed => io::ErrorKind::NotConnected,
             DeviceFailed => io::ErrorKind::NetworkDown,

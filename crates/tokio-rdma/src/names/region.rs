@@ -1,0 +1,106 @@
+//! A named stretch of memory.
+
+use std::sync::Arc;
+
+use super::Counter;
+use super::handle::Handle;
+use crate::{Access, Buffer, BufferError, RemoteRegion, Result};
+
+/// A named region of the owner's memory, which works as a [`RemoteRegion`] does.
+///
+/// Clones are the same handle. It keeps working when its client
+/// [reconnects](super::ClientBuilder::reconnect).
+///
+/// ```
+#[doc = doc_directory!()]
+/// let settings = endpoint.share(4096, tokio_rdma::Access::READ)?;
+/// settings.write(0, b"blue")?;
+/// directory.publish_region("settings", &settings).await?;
+///
+/// let mut colour = [0; 4];
+/// client.open_region("settings").await?.read_slice(0, &mut colour).await?;
+/// assert_eq!(&colour, b"blue");
+/// # Ok(()) }
+/// ```
+///
+/// # Cancel safety
+///
+/// Dropping the future of any method is safe. A transfer that has not been posted yet is withdrawn;
+/// one that has runs to its end.
+#[derive(Clone, Debug)]
+pub struct Region {
+    handle: Arc<Handle>,
+    len: usize,
+    access: Access,
+}
+
+#[expect(clippy::len_without_is_empty, reason = "a region is never empty")]
+impl Region {
+    pub(super) fn new(handle: Arc<Handle>) -> Result<Self> {
+        let (len, access) = handle.binding()?.shape();
+        Ok(Self {
+            handle,
+            len,
+            access,
+        })
+    }
+
+    /// The name that it was opened by.
+    pub fn name(&self) -> &str {
+        &self.handle.name
+    }
+
+    /// The length in bytes.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// What its owner allows.
+    pub fn access(&self) -> Access {
+        self.access
+    }
+
+    /// A handle to the word at `offset`, which must be aligned to 8 bytes in a region with
+    /// [`Access::ATOMIC`].
+    pub fn atomic_u64(&self, offset: usize) -> Result<Counter> {
+        self.handle.binding()?.parts[0].atomic_u64(offset)?;
+        Ok(Counter::new(Arc::clone(&self.handle), 0, offset))
+    }
+
+    /// Fills `buffer` from `offset` on, and gives it back. See [cancel safety](Self#cancel-safety).
+    pub async fn read(&self, offset: usize, buffer: Buffer) -> Result<Buffer, BufferError> {
+        match self.handle.live_binding().await {
+            Ok(binding) => binding.parts[0].read(offset, buffer).await,
+            Err(error) => Err(BufferError::new(error, buffer)),
+        }
+    }
+
+    /// Fills `out` from `offset` on, through a copy. See [cancel safety](Self#cancel-safety).
+    pub async fn read_slice(&self, offset: usize, out: &mut [u8]) -> Result<()> {
+        let binding = self.handle.live_binding().await?;
+        binding.parts[0].read_slice(offset, out).await
+    }
+
+    /// Writes `buffer` at `offset`, and gives it back. See [cancel safety](Self#cancel-safety).
+    pub async fn write(&self, offset: usize, buffer: Buffer) -> Result<Buffer, BufferError> {
+        match self.handle.live_binding().await {
+            Ok(binding) => binding.parts[0].write(offset, buffer).await,
+            Err(error) => Err(BufferError::new(error, buffer)),
+        }
+    }
+
+    /// Writes a copy of `data` at `offset`. See [cancel safety](Self#cancel-safety).
+    pub async fn write_slice(&self, offset: usize, data: &[u8]) -> Result<()> {
+        let binding = self.handle.live_binding().await?;
+        binding.parts[0].write_slice(offset, data).await
+    }
+
+    /// The region on the present connection, for [batches](crate::Batch) and vectored transfers.
+    /// See [cancel safety](Self#cancel-safety).
+    ///
+    /// That handle follows no reconnection and hears of no withdrawal. Keep this one for as long as
+    /// you use it: otherwise the owner may revoke the memory, and using it then ends the connection.
+    pub async fn remote(&self) -> Result<RemoteRegion> {
+        Ok(self.handle.live_binding().await?.parts[0].clone())
+    }
+}
