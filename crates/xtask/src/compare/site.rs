@@ -9,8 +9,13 @@ use anyhow::{Context, Result, bail};
 
 use crate::{process, test};
 
-/// Each figure is the median of this many runs.
+/// Each figure is the median of this many runs, after one to warm up.
 const RUNS: usize = 3;
+/// Reads the programs here, and their libraries, into memory. While the guest waits for a file, its
+/// instruction clock leaps from timer to timer, and any deadline can pass at once.
+const PRELOAD: &str = "\
+set -- ./* /usr/lib/*/librdmacm.so.1 /usr/lib/*/libibverbs/*.so
+ldd \"$@\" | grep -o ' /[^ ]*' | sort -u | xargs cat \"$@\" /etc/libibverbs.d/* >/dev/null";
 
 /// This host's RDMA device, and the directory of the programs that use it.
 #[derive(Debug)]
@@ -62,12 +67,17 @@ impl Site {
             let line = process::output(&mut show).ok()?;
             Some(line.split_whitespace().nth(2)?.split('/').next()?.into())
         });
-        Ok(Self {
+        let site = Self {
             ip: ip.with_context(|| format!("give an interface of {device} an IPv4 address"))?,
             device,
             emulated: env::var_os("RXE_GUEST").is_some(),
             programs: env::current_exe()?.with_file_name(""),
-        })
+        };
+        if site.emulated {
+            let mut bash = Command::new("bash");
+            process::run(bash.args(["-c", PRELOAD]).current_dir(&site.programs))?;
+        }
+        Ok(site)
     }
 
     /// Splits `line` at spaces. Its program is one of ours, or else one on the path.
@@ -126,6 +136,7 @@ impl Site {
 
 /// One hang makes the figure a hang.
 pub fn median(mut run: impl FnMut() -> Result<Option<f64>>) -> Result<Rate> {
+    run()?;
     let mut rates = [0.0; RUNS];
     for rate in &mut rates {
         match run()? {
