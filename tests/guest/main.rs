@@ -1,0 +1,11 @@
+//! Tests that need the guest of `cargo xtask vm`: two Soft-RoCE devices, their link, and root.
+//!
+//! Run them with `cargo xtask test --suite guest`.
+
+mod counting;
+mod faults;
+mod field;
+mod guest;
+mod leaks;
+mod limits;
+mod rdma_core;
