@@ -3,16 +3,21 @@
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::{env, fmt, fs};
+use std::time::{Duration, Instant, SystemTime};
+use std::{env, fmt, fs, thread};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 
 use crate::{process, test};
 
-/// Each figure is the median of this many runs, after one to warm up.
+/// Each figure is the median of this many runs.
 const RUNS: usize = 3;
+/// A run hangs if it lasts this long on the system's clock, and `REAL_PATIENCE` in the real world.
+const PATIENCE: Duration = Duration::from_secs(5);
+const REAL_PATIENCE: Duration = Duration::from_secs(30);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// Reads the programs here, and their libraries, into memory. While the guest waits for a file, its
-/// instruction clock leaps from timer to timer, and any deadline can pass at once.
+/// instruction clock leaps from timer to timer.
 const PRELOAD: &str = "\
 set -- ./* /usr/lib/*/librdmacm.so.1 /usr/lib/*/libibverbs/*.so
 ldd \"$@\" | grep -o ' /[^ ]*' | sort -u | xargs cat \"$@\" /etc/libibverbs.d/* >/dev/null";
@@ -108,17 +113,36 @@ impl Site {
 
     /// The output of a program that succeeds, or `None` if it hangs.
     pub fn run(&self, line: &str) -> Result<Option<String>> {
-        // No run should need a fifth of this.
-        let seconds = if self.emulated { "10" } else { "120" };
-        let mut command = Command::new("timeout");
-        command.args(["--kill-after=1", seconds]);
-        let output = command.args(self.words(line)).output()?;
-        let [out, error] = [&output.stdout, &output.stderr].map(|b| String::from_utf8_lossy(b));
-        match output.status.code() {
-            Some(0) => Ok(Some(out.into())),
-            Some(124 | 137) => Ok(None),
-            _ => bail!("`{line}` failed ({}):\n{out}{error}", output.status),
+        let mut command = Command::new("env");
+        command.args(self.words(line));
+        let (start, real_start) = (Instant::now(), self.real_time()?);
+        // These programs print less than a pipe holds.
+        let command = command.stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = command.spawn()?;
+        while child.try_wait()?.is_none() {
+            if start.elapsed() > PATIENCE && self.real_time()? > real_start + REAL_PATIENCE {
+                drop(Server(child));
+                return Ok(None);
+            }
+            thread::sleep(POLL_INTERVAL);
         }
+        let output = child.wait_with_output()?;
+        let [out, error] = [&output.stdout, &output.stderr].map(|b| String::from_utf8_lossy(b));
+        let status = output.status;
+        ensure!(
+            status.success(),
+            "`{line}` failed ({status}):\n{out}{error}"
+        );
+        Ok(Some(out.into()))
+    }
+
+    /// In the guest only the battery clock keeps the host's time.
+    fn real_time(&self) -> Result<Duration> {
+        if !self.emulated {
+            return Ok(SystemTime::UNIX_EPOCH.elapsed()?);
+        }
+        let seconds = fs::read_to_string("/sys/class/rtc/rtc0/since_epoch")?;
+        Ok(Duration::from_secs(seconds.trim().parse()?))
     }
 
     /// The rate of a program whose output ends in `ops/s = RATE`.
@@ -136,7 +160,6 @@ impl Site {
 
 /// One hang makes the figure a hang.
 pub fn median(mut run: impl FnMut() -> Result<Option<f64>>) -> Result<Rate> {
-    run()?;
     let mut rates = [0.0; RUNS];
     for rate in &mut rates {
         match run()? {
