@@ -112,6 +112,15 @@ impl Memory {
         word.is_aligned().then(|| unsafe { &*word })
     }
 
+    /// All its whole words, or none unless it starts at a multiple of 8.
+    #[inline]
+    pub fn words(&self) -> &[AtomicU64] {
+        match (!self.is_empty()).then(|| self.cell(0)) {
+            Some(Cell::Words(words, _)) => words,
+            _ => &[],
+        }
+    }
+
     /// Copies out, a word at a time.
     pub fn read(&self, offset: usize, mut out: &mut [u8]) -> Result<(), OutOfBounds> {
         let mut at = self.range(offset, out.len())?.start;
@@ -207,6 +216,7 @@ impl Memory {
     }
 
     /// The atomic that holds the byte at `offset`.
+    #[inline]
     fn cell(&self, offset: usize) -> Cell<'_> {
         assert!(offset < self.len());
         let byte = self.as_ptr().wrapping_add(offset);

@@ -1,23 +1,26 @@
 //! The crate's mutex, which loom replaces when it checks the queues.
+//!
+//! It has no poison: teardown must run while a panic unwinds, and the checks for it would cost
+//! every operation.
 
-use std::sync::PoisonError;
 #[cfg(not(all(test, tokio_rdma_loom)))]
-use std::sync::{Mutex as Inner, MutexGuard};
+pub(crate) use parking_lot::{Mutex, MutexGuard};
 
 #[cfg(all(test, tokio_rdma_loom))]
-use loom::sync::{Mutex as Inner, MutexGuard};
+pub(crate) use {loom::sync::MutexGuard, modelled::Mutex};
 
-/// A mutex that ignores poison: teardown has to run even while a panic unwinds.
-#[derive(Debug, Default)]
-pub(crate) struct Mutex<T>(Inner<T>);
+#[cfg(all(test, tokio_rdma_loom))]
+mod modelled {
+    #[derive(Debug, Default)]
+    pub(crate) struct Mutex<T>(loom::sync::Mutex<T>);
 
-impl<T> Mutex<T> {
-    pub(crate) fn new(value: T) -> Self {
-        Self(Inner::new(value))
-    }
+    impl<T> Mutex<T> {
+        pub(crate) fn new(value: T) -> Self {
+            Self(loom::sync::Mutex::new(value))
+        }
 
-    #[inline]
-    pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        pub(crate) fn lock(&self) -> super::MutexGuard<'_, T> {
+            self.0.lock().unwrap()
+        }
     }
 }

@@ -202,16 +202,20 @@ impl Connection {
     }
 
     /// Counts and words the failure of the operation `name`.
-    ///
-    /// It may yield, so that a loop which ignores errors cannot hold up its worker.
-    pub(crate) async fn fail(&self, name: &str, failure: Failure) -> Error {
+    #[cold]
+    pub(crate) fn failed(&self, name: &str, failure: Failure) -> Error {
         let (cause, outcome) = match failure {
             Failure::Refused(cause) => (cause, Outcome::NotApplied),
             Failure::Ended(outcome) => (self.0.queue.cause(), outcome),
         };
         self.0.queue.count_error(cause.kind());
-        coop::consume_budget().await;
         cause.of_operation(name, outcome)
+    }
+
+    /// Like `failed`, and may yield, so that a loop which ignores errors cannot hold up its worker.
+    pub(crate) async fn fail(&self, name: &str, failure: Failure) -> Error {
+        coop::consume_budget().await;
+        self.failed(name, failure)
     }
 }
 

@@ -3,22 +3,22 @@
 
 use std::future::poll_fn;
 use std::ops::Deref;
-use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::{iter, mem};
 
 use tokio::task::coop;
+use tokio_rdma_device::Opcode;
 
 use super::slots::{Company, NIL, SlotId};
-use super::state::Phase;
+use super::state::{Phase, State};
 use super::{Afterwards, Few, Finished, Operation, Queue};
-use crate::{Message, Result};
+use crate::lock::MutexGuard;
+use crate::{Message, Outcome, Result};
 
-/// One operation, which is submitted by the first poll.
+/// A claim on one operation's slot, from the first poll on. Dropping it cancels the operation.
 #[derive(Debug)]
-pub(crate) struct Execution<'a> {
+pub(crate) struct Ticket<'a> {
     queue: &'a Queue,
-    operation: Option<Operation>,
     slot: SlotId,
 }
 
@@ -30,12 +30,26 @@ struct BatchSlots<'a> {
 
 impl Queue {
     #[inline]
-    pub(crate) fn execute(&self, operation: Operation) -> Execution<'_> {
-        Execution {
+    pub(crate) fn ticket(&self) -> Ticket<'_> {
+        Ticket {
             queue: self,
-            operation: Some(operation),
             slot: NIL,
         }
+    }
+
+    /// Runs any one operation.
+    pub(crate) async fn execute(&self, operation: Operation) -> Finished {
+        let mut ticket = self.ticket();
+        {
+            let mut state = self.state.lock();
+            if !state.admits() {
+                return operation.refused();
+            }
+            state.stats.operations += 1;
+            ticket.slot = state.send.slots.push(operation, Company::Alone);
+            self.dispatch(&mut state);
+        }
+        poll_fn(|cx| ticket.poll_finished(cx)).await
     }
 
     /// Submits `operations` side by side, to be posted once there is room for all their `requests`.
@@ -94,33 +108,59 @@ impl Queue {
     }
 }
 
-impl Future for Execution<'_> {
-    type Output = Finished;
-
+/// A lone atomic has a way of its own, on which no payload is moved and each poll locks once.
+impl Ticket<'_> {
     #[inline]
-    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Finished> {
-        let queue = self.queue;
-        let mut state = queue.state.lock();
-        if self.slot == NIL {
-            let operation = self.operation.take().expect("polled after it was ready");
-            if !state.admits() {
-                return Poll::Ready(operation.refused());
-            }
-            state.stats.operations += 1;
-            self.slot = state.send.slots.push(operation, Company::Alone);
-            state.send.slots[self.slot].waker = Some(cx.waker().clone());
-            queue.dispatch(&mut state);
-        } else if state.send.is_finished(self.slot) {
-            return Poll::Ready(state.send.claim(mem::replace(&mut self.slot, NIL)));
-        } else {
-            let _stale = state.send.set_waker(self.slot, cx.waker());
-            drop(state);
+    pub(crate) fn is_unused(&self) -> bool {
+        self.slot == NIL
+    }
+
+    /// Submits an atomic, unless the queue admits no more.
+    #[inline(always)]
+    pub(crate) fn submit_atomic(&mut self, opcode: Opcode, cx: &mut Context<'_>) -> bool {
+        let waker = cx.waker().clone();
+        let mut guard = self.queue.state.lock();
+        let state = &mut *guard;
+        if !state.admits() {
+            return false;
         }
+        state.stats.operations += 1;
+        let (id, slot) = state.send.slots.push_bare(opcode);
+        slot.waker = Some(waker);
+        self.slot = id;
+        self.queue.dispatch(state);
+        true
+    }
+
+    /// The prior value of the atomic that was submitted.
+    #[inline(always)]
+    pub(crate) fn poll_atomic(&mut self, cx: &mut Context<'_>) -> Poll<Result<u64, Outcome>> {
+        let mut state = self.queue.state.lock();
+        match state.send.claim_prior(self.slot) {
+            Some(prior) => {
+                self.slot = NIL;
+                Poll::Ready(Ok(prior))
+            }
+            None => self.wait(state, cx).map(|finished| finished.result),
+        }
+    }
+
+    fn poll_finished(&mut self, cx: &mut Context<'_>) -> Poll<Finished> {
+        self.wait(self.queue.state.lock(), cx)
+    }
+
+    #[inline(never)]
+    fn wait(&mut self, mut state: MutexGuard<'_, State>, cx: &mut Context<'_>) -> Poll<Finished> {
+        if state.send.is_finished(self.slot) {
+            return Poll::Ready(state.send.claim(mem::replace(&mut self.slot, NIL)));
+        }
+        let _stale = state.send.set_waker(self.slot, cx.waker());
+        drop(state);
         Poll::Pending
     }
 }
 
-impl Drop for Execution<'_> {
+impl Drop for Ticket<'_> {
     #[inline]
     fn drop(&mut self) {
         if self.slot != NIL {

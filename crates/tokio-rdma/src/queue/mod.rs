@@ -25,7 +25,7 @@ use std::task::Waker;
 use tokio_rdma_device::{Opcode, SendFlags};
 
 pub use self::driver::Polling;
-pub(crate) use self::futures::Reader;
+pub(crate) use self::futures::{Reader, Ticket};
 pub(crate) use self::pieces::PieceLimits;
 pub(crate) use self::receive::Supply;
 pub(crate) use self::send::SendLimits;

@@ -25,7 +25,7 @@ pub(crate) struct Supply {
 
 #[derive(Debug)]
 pub(super) struct ReceiveQueue {
-    lane: Lane,
+    ids: WrId,
     /// The most buffers that are posted or hold an unread message. This is what slows the sender.
     pub(super) depth: usize,
     supply: Option<Supply>,
@@ -41,7 +41,7 @@ impl ReceiveQueue {
     pub(super) fn new(lane: Lane, depth: usize, supply: Option<Supply>) -> Self {
         let (posted, unread) = (VecDeque::new(), VecDeque::new());
         Self {
-            lane,
+            ids: WrId::receive(lane),
             depth,
             supply,
             posted,
@@ -66,12 +66,12 @@ impl ReceiveQueue {
 
     /// Posts a registered buffer. It is kept even if that fails, as the device may have it.
     pub(super) fn post(&mut self, pair: &mut dyn QueuePair, buffer: Buffer) -> io::Result<()> {
-        let id = WrId::receive(self.lane, self.head + self.posted.len() as u64);
+        let id = self.ids.with_sequence(self.head + self.posted.len() as u64);
         let segment = buffer.segment(0, u32::MAX);
         self.posted.push_back(buffer);
         // SAFETY: `posted` owns the buffer and never looks inside it. It leaves only in `complete`,
         // for its own completion, or after `end`, which is called once the pair is destroyed.
-        unsafe { pair.post_receive(id.0, segment) }
+        unsafe { pair.post_receive(id, segment) }
     }
 
     /// Posts from the pool until the queue is full or the pool is empty.

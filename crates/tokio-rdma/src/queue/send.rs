@@ -4,13 +4,13 @@
 use std::mem;
 use std::task::Waker;
 
-use tokio_rdma_device::{Opcode, Segment, SendFlags, SendRequest};
+use tokio_rdma_device::{Opcode, Remote, Segment, SendFlags, SendRequest};
 
 use super::combine::{Combiner, Group};
-use super::pieces::{Cursor, PieceLimits};
-use super::slots::{Company, NIL, SlotId, Slots, Stage};
+use super::pieces::{Cursor, Piece, PieceLimits};
+use super::slots::{Company, NIL, Slot, SlotId, Slots, Stage};
 use super::wave::Wave;
-use super::wire::{Cells, Posted, Wire};
+use super::wire::{Cells, Wire};
 use super::wr_id::{Lane, WrId};
 use super::{Afterwards, Finished};
 use crate::error::explain::Verb;
@@ -32,9 +32,10 @@ pub(crate) struct SendLimits {
 }
 
 /// The requests of one post.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(super) struct Chain {
     pub(super) requests: Vec<SendRequest>,
+    /// The result cells, which are always there, and then the segments of transfers.
     pub(super) segments: Vec<Segment>,
 }
 
@@ -50,7 +51,7 @@ impl Chain {
 #[derive(Debug)]
 pub(super) struct SendQueue {
     pub(super) limits: SendLimits,
-    lane: Lane,
+    ids: WrId,
     pub(super) slots: Slots,
     pub(super) wire: Wire,
     pub(super) wave: Wave,
@@ -64,13 +65,17 @@ pub(super) struct SendQueue {
 
 impl SendQueue {
     pub(super) fn new(lane: Lane, limits: SendLimits, cells: Cells) -> Self {
+        let wire = Wire::new(limits.depth, cells);
         Self {
             limits,
-            lane,
+            ids: WrId::send(lane),
             slots: Slots::new(),
-            wire: Wire::new(limits.depth, cells),
             wave: Wave::default(),
-            chain: Chain::default(),
+            chain: Chain {
+                requests: Vec::new(),
+                segments: wire.cell_segments().collect(),
+            },
+            wire,
             combiner: Combiner::new(limits.depth),
             cursor: Cursor::default(),
             blocked: false,
@@ -91,7 +96,7 @@ impl SendQueue {
     /// until one does not fit. The caller must post the chain.
     pub(super) fn build_chain(&mut self, stats: &mut Stats) {
         self.chain.requests.clear();
-        self.chain.segments.clear();
+        self.chain.segments.truncate(self.wire.size());
         self.combiner.clear();
         let several = self
             .slots
@@ -100,27 +105,22 @@ impl SendQueue {
         let combine = self.limits.combine && several;
         while let Some(id) = self.slots.first() {
             let slot = &self.slots[id];
-            let went = match (slot.opcode, slot.company) {
-                (Opcode::FetchAdd { remote, addend }, Company::Alone) if combine => {
-                    match self.combiner.find(remote) {
-                        Ok(group) => {
-                            let before = *group;
-                            group.last = id;
-                            self.join(id, addend, before);
-                            stats.combined += 1;
-                            true
-                        }
-                        Err(vacancy) => {
-                            let group = Group {
-                                request: self.chain.requests.len() as u32,
-                                last: id,
-                            };
-                            self.combiner.insert(vacancy, remote, group);
-                            self.add_request(id)
-                        }
-                    }
+            let went = match (&slot.opcode, slot.company) {
+                (&Opcode::FetchAdd { remote, addend }, Company::Alone) if combine => {
+                    self.add_or_join(id, remote, addend, stats)
                 }
-                _ => self.add_request(id),
+                (_, Company::Leads(requests))
+                    if slot.stage == Stage::Waiting && !self.has_room(requests) =>
+                {
+                    false
+                }
+                (Opcode::FetchAdd { .. } | Opcode::CompareSwap { .. }, Company::Alone)
+                    if !combine =>
+                {
+                    self.add_atomics(u32::MAX)
+                }
+                (Opcode::FetchAdd { .. } | Opcode::CompareSwap { .. }, _) => self.add_atomics(1),
+                _ => self.add_piece(id),
             };
             if !went {
                 self.blocked = true;
@@ -128,93 +128,117 @@ impl SendQueue {
                 break;
             }
         }
+        // Half of a full queue comes free while the device still works on the other half.
+        if let Some(middle) = self.chain.requests.get_mut(self.limits.depth as usize / 2) {
+            middle.flags |= SendFlags::SIGNALED;
+        }
         // A send slot comes free only with a completion at or after it.
         self.chain.signal_last();
     }
 
-    /// Makes the add in slot `id` part of a request that is in the chain already.
-    #[inline]
-    fn join(&mut self, id: SlotId, addend: u64, group: Group) {
+    #[inline(always)]
+    fn has_room(&self, requests: u32) -> bool {
+        requests <= self.limits.depth - self.wire.len()
+    }
+
+    /// How many more READs and atomics can be posted.
+    #[inline(always)]
+    fn room_to_fetch(&self) -> u32 {
+        (self.limits.depth - self.wire.len())
+            .min(self.limits.fetches.saturating_sub(self.wire.fetches()))
+    }
+
+    /// Makes the first in line part of the chain's add to `word`, or makes it that add.
+    #[inline(always)]
+    fn add_or_join(&mut self, id: SlotId, word: Remote, addend: u64, stats: &mut Stats) -> bool {
+        let group = match self.combiner.find(word) {
+            Ok(group) => group,
+            Err(vacancy) => {
+                let request = self.chain.requests.len() as u32;
+                self.combiner
+                    .insert(vacancy, word, Group { request, last: id });
+                return self.add_atomics(1);
+            }
+        };
         let Opcode::FetchAdd { addend: sum, .. } =
             &mut self.chain.requests[group.request as usize].opcode
         else {
             unreachable!("only adds are given to the combiner");
         };
-        self.slots.unlink(id);
-        let last = &mut self.slots[group.last];
+        let last = &mut self.slots[mem::replace(&mut group.last, id)];
         last.next = id;
         let stage = last.stage;
-        let slot = &mut self.slots[id];
+        let slot = self.slots.pop();
         slot.stage = stage;
         slot.value = mem::replace(sum, sum.wrapping_add(addend));
+        stats.combined += 1;
+        true
     }
 
-    /// Adds the next request of the first operation in line, if there is room.
-    #[inline]
-    fn add_request(&mut self, id: SlotId) -> bool {
-        let slot = &mut self.slots[id];
-        let is_first = slot.stage == Stage::Waiting;
-        let needed = match slot.company {
-            Company::Leads(requests) if is_first => requests,
-            _ => 1,
-        };
-        let verb = Verb::of(&slot.opcode);
-        if needed > self.limits.depth - self.wire.len()
-            || (verb.fetches() && self.wire.fetches >= self.limits.fetches)
-        {
+    /// Adds the atomic that is first in line, if there is room, and the lone ones that follow it, up
+    /// to `most` in all.
+    #[inline(never)]
+    fn add_atomics(&mut self, most: u32) -> bool {
+        let room = self.room_to_fetch().min(most);
+        for _ in 0..room {
+            let is_wanted = |slot: &Slot| most == 1 || slot.is_lone_atomic();
+            let Some((id, slot)) = self.slots.pop_if(is_wanted) else {
+                break;
+            };
+            let sequence = self.wire.tail;
+            slot.stage = Stage::Posted(sequence);
+            let cell = self.wire.push(id) as u32;
+            self.chain.requests.extend([SendRequest {
+                id: self.ids.with_sequence(sequence),
+                opcode: slot.opcode,
+                flags: slot.flags,
+                segments: cell..cell + 1,
+            }]);
+        }
+        room > 0
+    }
+
+    /// Adds the next piece of the transfer that is first in line, if there is room.
+    #[inline(never)]
+    fn add_piece(&mut self, id: SlotId) -> bool {
+        let fetches = self.slots[id].opcode.fetches();
+        if !(if fetches {
+            self.room_to_fetch() > 0
+        } else {
+            self.has_room(1)
+        }) {
             return false;
         }
+        let slot = &mut self.slots[id];
         let mut flags = slot.flags;
-        if is_first {
-            slot.stage = Stage::Posted(self.wire.tail);
-        } else {
-            flags.remove(SendFlags::FENCE);
+        match slot.stage {
+            Stage::Waiting => slot.stage = Stage::Posted(self.wire.tail),
+            _ => flags.remove(SendFlags::FENCE),
         }
-
         let first_segment = self.chain.segments.len() as u32;
-        let (opcode, posted) = if verb == Verb::Atomic {
-            self.chain.segments.push(self.wire.next_cell());
-            (
-                slot.opcode,
-                Posted {
-                    verb,
-                    len: 0,
-                    slot: id,
-                },
-            )
-        } else {
-            let emit = |segment| self.chain.segments.push(segment);
-            let piece = self
-                .cursor
-                .next(slot.opcode, &slot.payload, self.limits.piece, emit);
-            let verb = Verb::of(&piece.opcode);
-            // What is finished should not wait for news behind a request that can take long.
-            if verb.needs_receive() || piece.len >= LONG_TRANSFER {
-                self.chain.signal_last();
-            }
-            let slot = if piece.is_last { id } else { NIL };
-            (
-                piece.opcode,
-                Posted {
-                    verb,
-                    len: piece.len,
-                    slot,
-                },
-            )
-        };
-        // Half of a full queue comes free while the device still works on the other half.
-        if self.chain.requests.len() as u32 == self.limits.depth / 2 {
+        let emit = |segment| self.chain.segments.push(segment);
+        let Piece {
+            opcode,
+            len,
+            is_last,
+        } = self
+            .cursor
+            .next(slot.opcode, &slot.payload, self.limits.piece, emit);
+        let verb = Verb::of(&opcode);
+        // What is finished should not wait for news behind a request that can take long.
+        if verb.needs_receive() || len >= LONG_TRANSFER {
             self.chain.signal_last();
         }
         self.chain.requests.push(SendRequest {
-            id: WrId::send(self.lane, self.wire.tail).0,
+            id: self.ids.with_sequence(self.wire.tail),
             opcode,
             flags,
             segments: first_segment..self.chain.segments.len() as u32,
         });
-        self.wire.push(posted);
-        if posted.slot != NIL {
-            self.slots.unlink(id);
+        self.wire
+            .push_transfer(if is_last { id } else { NIL }, verb, len);
+        if is_last {
+            self.slots.pop();
         }
         true
     }
@@ -225,32 +249,40 @@ impl SendQueue {
     }
 
     /// Finishes every operation up to the request `sequence`, which has succeeded.
-    #[inline]
+    #[inline(never)]
     pub(super) fn retire(&mut self, sequence: u64, stats: &mut Stats, afterwards: &mut Afterwards) {
-        self.blocked = false;
-        while self.wire.head <= sequence {
-            let (
-                Posted {
-                    verb,
-                    len,
-                    slot: mut id,
-                },
-                prior,
-            ) = self.wire.pop();
-            stats.count_bytes(verb, len);
-            while id != NIL {
-                let slot = &mut self.slots[id];
+        let (slots, done) = (&mut self.slots, Stage::Done(self.wave.number()));
+        let mut claimable = 0;
+        let transferred = |verb, len| stats.count_bytes(verb, len);
+        self.wire.retire(sequence, transferred, |mut id, prior| {
+            while let Some(slot) = slots.get_mut(id) {
                 let next = slot.next;
                 slot.value = slot.value.wrapping_add(prior);
-                slot.stage = Stage::Done(self.wave.admit());
-                if slot.abandoned {
-                    afterwards.discard(self.claim(id).payload);
-                } else if let Some(waker) = slot.waker.take() {
+                slot.stage = done;
+                claimable += 1;
+                if let Some(waker) = slot.waker.take() {
                     afterwards.wake(waker);
+                } else if slot.abandoned {
+                    claimable -= 1;
+                    discard(slots, id, afterwards);
                 }
                 id = next;
             }
-        }
+        });
+        self.wave.grow(claimable);
+        self.blocked = false;
+    }
+
+    /// Frees the slot of a lone atomic, if it has succeeded, and gives the prior value.
+    #[inline(always)]
+    pub(super) fn claim_prior(&mut self, id: SlotId) -> Option<u64> {
+        let slot = &self.slots[id];
+        let (Stage::Done(wave), prior) = (slot.stage, slot.value) else {
+            return None;
+        };
+        self.slots.release_bare(id);
+        self.wave.leave(wave);
+        Some(prior)
     }
 
     /// Whether the operation has ended, one way or the other.
@@ -260,7 +292,6 @@ impl SendQueue {
     }
 
     /// Frees the slot of an operation that has ended.
-    #[inline]
     pub(super) fn claim(&mut self, id: SlotId) -> Finished {
         if let Stage::Done(wave) = self.slots[id].stage {
             self.wave.leave(wave);
@@ -317,11 +348,17 @@ impl SendQueue {
     }
 
     /// Makes `waker` the one to wake for `id`, and gives back the one that it replaces.
-    #[inline]
     pub(super) fn set_waker(&mut self, id: SlotId, waker: &Waker) -> Option<Waker> {
         match &mut self.slots[id].waker {
             Some(known) if known.will_wake(waker) => None,
             place => place.replace(waker.clone()),
         }
     }
+}
+
+/// Frees a slot that no future will claim.
+#[cold]
+#[inline(never)]
+fn discard(slots: &mut Slots, id: SlotId, afterwards: &mut Afterwards) {
+    afterwards.discard(slots.release(id).payload);
 }

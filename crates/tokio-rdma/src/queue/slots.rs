@@ -37,7 +37,10 @@ pub(super) enum Company {
     Follows,
 }
 
+/// A free slot has no flags, company, payload or waker, so a lone atomic need not set them. The
+/// size is a power of two, which makes indexing a shift.
 #[derive(Debug)]
+#[repr(align(64))]
 pub(super) struct Slot {
     pub(super) stage: Stage,
     pub(super) opcode: Opcode,
@@ -49,9 +52,20 @@ pub(super) struct Slot {
     pub(super) waker: Option<Waker>,
     /// No future will claim it, so whoever finishes it frees it.
     pub(super) abandoned: bool,
+    /// The one before it in line, unless it is the first.
     previous: SlotId,
     /// The next in line, in the free list, or among the adds of one request.
     pub(super) next: SlotId,
+}
+
+impl Slot {
+    #[inline(always)]
+    pub(super) fn is_lone_atomic(&self) -> bool {
+        matches!(
+            self.opcode,
+            Opcode::FetchAdd { .. } | Opcode::CompareSwap { .. }
+        ) && matches!(self.company, Company::Alone)
+    }
 }
 
 /// Grows to the most operations that were ever pending at once, and allocates nothing after that.
@@ -60,6 +74,7 @@ pub(super) struct Slots {
     slots: Vec<Slot>,
     free: SlotId,
     first: SlotId,
+    /// Means nothing while the line is empty.
     last: SlotId,
 }
 
@@ -73,29 +88,31 @@ impl Slots {
         }
     }
 
-    /// Puts an operation at the end of the line.
-    #[inline]
-    pub(super) fn push(&mut self, operation: Operation, company: Company) -> SlotId {
+    /// Puts an operation without flags or payload at the end of the line.
+    #[inline(always)]
+    pub(super) fn push_bare(&mut self, opcode: Opcode) -> (SlotId, &mut Slot) {
         if self.free == NIL {
             self.grow();
         }
-        let (id, previous) = (self.free, self.last);
-        let slot = &mut self.slots[id as usize];
-        self.free = mem::replace(&mut slot.next, NIL);
-        slot.stage = Stage::Waiting;
-        slot.opcode = operation.opcode;
-        slot.flags = operation.flags;
-        slot.company = company;
-        slot.value = 0;
-        slot.abandoned = false;
-        slot.previous = previous;
-        // A free slot has no payload, so there is nothing to drop.
-        mem::forget(mem::replace(&mut slot.payload, operation.payload));
-        match previous {
+        let id = self.free;
+        let previous = mem::replace(&mut self.last, id);
+        match self.first {
             NIL => self.first = id,
             _ => self[previous].next = id,
         }
-        self.last = id;
+        let slot = &mut self.slots[id as usize];
+        self.free = mem::replace(&mut slot.next, NIL);
+        slot.previous = previous;
+        slot.stage = Stage::Waiting;
+        slot.opcode = opcode;
+        slot.value = 0;
+        (id, slot)
+    }
+
+    /// Puts any operation at the end of the line.
+    pub(super) fn push(&mut self, operation: Operation, company: Company) -> SlotId {
+        let (id, slot) = self.push_bare(operation.opcode);
+        (slot.flags, slot.company, slot.payload) = (operation.flags, company, operation.payload);
         id
     }
 
@@ -125,40 +142,73 @@ impl Slots {
         (self.first != NIL).then_some(self.first)
     }
 
-    /// Takes an operation out of the line, and leaves it its slot.
-    #[inline]
+    /// The slot `id`, unless that is [`NIL`]: one comparison finds both that and the bounds.
+    #[inline(always)]
+    pub(super) fn get_mut(&mut self, id: SlotId) -> Option<&mut Slot> {
+        self.slots.get_mut(id as usize)
+    }
+
+    /// Takes the first operation out of the line if `accepts` likes it.
+    #[inline(always)]
+    pub(super) fn pop_if(
+        &mut self,
+        accepts: impl Fn(&Slot) -> bool,
+    ) -> Option<(SlotId, &mut Slot)> {
+        let slot = self
+            .slots
+            .get_mut(self.first as usize)
+            .filter(|slot| accepts(slot))?;
+        let id = mem::replace(&mut self.first, mem::replace(&mut slot.next, NIL));
+        Some((id, slot))
+    }
+
+    /// Takes the first operation out of the line, and leaves it its slot.
+    #[inline(always)]
+    pub(super) fn pop(&mut self) -> &mut Slot {
+        let slot = &mut self.slots[self.first as usize];
+        self.first = mem::replace(&mut slot.next, NIL);
+        slot
+    }
+
+    /// Takes any operation out of the line, and leaves it its slot.
     pub(super) fn unlink(&mut self, id: SlotId) {
-        let slot = &mut self[id];
-        let (previous, next) = (slot.previous, mem::replace(&mut slot.next, NIL));
-        match previous {
-            NIL => self.first = next,
-            _ => self[previous].next = next,
+        if id == self.first {
+            self.pop();
+            return;
         }
+        let (previous, next) = (self[id].previous, self[id].next);
+        self[previous].next = next;
         match next {
             NIL => self.last = previous,
             _ => self[next].previous = previous,
         }
     }
 
-    /// Frees a slot that is in no line and has no waker, and gives what it held.
-    #[inline]
-    pub(super) fn release(&mut self, id: SlotId) -> Finished {
+    /// Frees a slot that [`push_bare`](Self::push_bare) filled, is in no line and has no waker.
+    #[inline(always)]
+    pub(super) fn release_bare(&mut self, id: SlotId) {
         let slot = &mut self.slots[id as usize];
-        let result = match mem::replace(&mut slot.stage, Stage::Free) {
+        slot.stage = Stage::Free;
+        slot.next = mem::replace(&mut self.free, id);
+    }
+
+    /// Frees any slot that is in no line and has no waker, and gives what it held.
+    pub(super) fn release(&mut self, id: SlotId) -> Finished {
+        let slot = &mut self[id];
+        let result = match slot.stage {
             Stage::Done(_) => Ok(slot.value),
             Stage::Failed(outcome) => Err(outcome),
             _ => Err(Outcome::NotApplied),
         };
-        slot.next = mem::replace(&mut self.free, id);
-        Finished {
-            result,
-            payload: mem::take(&mut slot.payload),
-        }
+        (slot.flags, slot.company, slot.abandoned) = (SendFlags::empty(), Company::Alone, false);
+        let payload = mem::take(&mut slot.payload);
+        self.release_bare(id);
+        Finished { result, payload }
     }
 
     /// Empties the line, and lists every slot.
     pub(super) fn disband(&mut self) -> impl Iterator<Item = SlotId> + use<> {
-        (self.first, self.last) = (NIL, NIL);
+        self.first = NIL;
         0..self.slots.len() as SlotId
     }
 }

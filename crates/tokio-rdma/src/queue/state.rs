@@ -9,13 +9,12 @@ use std::task::{Context, Poll, Waker};
 
 use tokio_rdma_device::{Completion, Opcode, QueuePair, Remote, Status};
 
+use super::Afterwards;
 use super::receive::{ReceiveQueue, Supply};
 use super::send::{SendLimits, SendQueue};
 use super::shard::{Expecting, Shard};
-use super::slots::Company;
 use super::wire::Cells;
 use super::wr_id::{Lane, WrId};
-use super::{Afterwards, Operation};
 use crate::error::explain::{self, Verb};
 use crate::lock::Mutex;
 use crate::{Buffer, Error, ErrorKind, Stats};
@@ -122,7 +121,7 @@ impl Queue {
     }
 
     /// Posts at once if nothing is in flight and no wave is due, and else leaves it to the driver.
-    #[inline]
+    #[inline(always)]
     pub(super) fn dispatch(&self, state: &mut State) {
         if state.send.wire.is_empty() && state.send.wave.has_passed() {
             state.flush();
@@ -196,11 +195,7 @@ impl Queue {
                 remote: Remote::default(),
                 immediate: None,
             };
-            let id = state
-                .send
-                .slots
-                .push(Operation::bare(empty), Company::Alone);
-            state.send.slots[id].abandoned = true;
+            state.send.slots.push_bare(empty).1.abandoned = true;
             self.dispatch(&mut state);
         }
     }
@@ -289,10 +284,10 @@ impl Queue {
         let state = self.state.lock();
         let wire = &state.send.wire;
         let backlog = (!wire.is_empty()).then(|| Backlog {
-            oldest: wire.get(wire.head).verb,
+            oldest: wire.get(wire.head).0,
             requests: wire.len(),
             bytes: (wire.head..wire.tail)
-                .map(|sequence| u64::from(wire.get(sequence).len))
+                .map(|sequence| u64::from(wire.get(sequence).1))
                 .sum(),
         });
         Pulse {
@@ -415,7 +410,7 @@ impl State {
             self.send_failed = true;
             self.stop(explain::completion(
                 completion,
-                self.send.wire.get(sequence).verb,
+                self.send.wire.get(sequence).0,
             ));
         } else if !self.send_failed {
             self.send.retire(sequence, &mut self.stats, afterwards);

@@ -11,12 +11,16 @@ pub(super) struct Wave {
 }
 
 impl Wave {
-    /// Adds a member, and gives the number that it must leave with.
+    /// What its members must leave with.
     #[inline]
-    pub(super) fn admit(&mut self) -> u64 {
-        self.size += 1;
-        self.size_last_turn = 0;
+    pub(super) fn number(&self) -> u64 {
         self.number
+    }
+
+    #[inline]
+    pub(super) fn grow(&mut self, members: usize) {
+        self.size += members as u32;
+        self.size_last_turn = 0;
     }
 
     #[inline]
@@ -56,14 +60,15 @@ mod tests {
     #[test]
     fn a_member_that_is_never_polled_costs_one_turn_once() {
         let mut wave = Wave::default();
-        let (prompt, late) = (wave.admit(), wave.admit());
+        let (prompt, late) = (wave.number(), wave.number());
+        wave.grow(2);
         assert!(wave.is_worth_a_turn());
         wave.leave(prompt);
         assert!(wave.is_worth_a_turn());
         assert!(!wave.is_worth_a_turn());
         assert!(wave.has_passed());
 
-        wave.admit();
+        wave.grow(1);
         wave.leave(late);
         assert!(
             !wave.has_passed(),

@@ -1,5 +1,6 @@
 //! The requests that the device holds, in the order of posting, and their result cells.
 
+use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -9,16 +10,7 @@ use super::slots::{NIL, SlotId};
 use crate::error::explain::Verb;
 use crate::memory::WORD;
 
-/// One posted request.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Posted {
-    pub(super) verb: Verb,
-    pub(super) len: u32,
-    /// The first of the operations that end with it, or [`NIL`] in the middle of a transfer.
-    pub(super) slot: SlotId,
-}
-
-/// Registered memory for the prior values of atomics: a word for each entry of a [`Wire`].
+/// Registered memory for the prior values of atomics: a word for each position of a [`Wire`].
 #[derive(Debug)]
 pub(crate) struct Cells {
     pub(crate) memory: Arc<Memory>,
@@ -35,48 +27,58 @@ impl Cells {
 /// A ring, indexed by sequence number. One completion retires everything up to its own.
 #[derive(Debug)]
 pub(super) struct Wire {
-    ring: Box<[Posted]>,
+    /// The first of the operations that end with each request, or [`NIL`] within a transfer.
+    slots: Box<[SlotId]>,
+    /// The verb and length of each request that is not an atomic.
+    transfers: Box<[Option<(Verb, u32)>]>,
+    /// How many of `transfers` are there, and how many of those are not READs.
+    transfer_count: u32,
+    outbound_count: u32,
     cells: Cells,
-    /// The first cell, as a request names it.
-    first_cell: Segment,
     /// The sequence number of the oldest request that has not been retired.
     pub(super) head: u64,
     /// The sequence number of the next request.
     pub(super) tail: u64,
-    /// How many of the requests are READs and atomics.
-    pub(super) fetches: u32,
 }
 
 impl Wire {
     pub(super) fn new(depth: u32, cells: Cells) -> Self {
+        let size = depth.next_power_of_two() as usize;
         assert!(
-            cells.memory.len() >= Cells::size(depth),
+            cells.memory.words().len() >= size,
             "the device would write past the cells"
         );
-        let vacant = Posted {
-            verb: Verb::Atomic,
-            len: 0,
-            slot: NIL,
-        };
-        let ring = vec![vacant; depth.next_power_of_two() as usize].into();
-        let first_cell = Segment {
-            addr: cells.memory.addr(),
-            len: WORD as u32,
-            lkey: cells.lkey,
-        };
         Self {
-            ring,
+            slots: vec![NIL; size].into(),
+            transfers: vec![None; size].into(),
+            transfer_count: 0,
+            outbound_count: 0,
             cells,
-            first_cell,
             head: 0,
             tail: 0,
-            fetches: 0,
         }
+    }
+
+    /// The result cell of each position.
+    pub(super) fn cell_segments(&self) -> impl Iterator<Item = Segment> {
+        let (addr, lkey) = (self.cells.memory.addr(), self.cells.lkey);
+        let offsets = (0..self.size()).map(|position| (position * WORD) as u64);
+        offsets.map(move |offset| Segment {
+            addr: addr + offset,
+            len: WORD as u32,
+            lkey,
+        })
+    }
+
+    /// How many positions it has: a power of two.
+    #[inline]
+    pub(super) fn size(&self) -> usize {
+        self.slots.len()
     }
 
     #[inline]
     fn position(&self, sequence: u64) -> usize {
-        sequence as usize & (self.ring.len() - 1)
+        sequence as usize & (self.size() - 1)
     }
 
     #[inline]
@@ -89,41 +91,57 @@ impl Wire {
         self.head == self.tail
     }
 
+    /// How many of the requests are READs and atomics.
     #[inline]
-    pub(super) fn get(&self, sequence: u64) -> Posted {
-        self.ring[self.position(sequence)]
+    pub(super) fn fetches(&self) -> u32 {
+        self.len() - self.outbound_count
     }
 
-    /// The result cell of the request that will be pushed next.
-    #[inline]
-    pub(super) fn next_cell(&self) -> Segment {
-        let addr = self.first_cell.addr + (self.position(self.tail) * WORD) as u64;
-        Segment {
-            addr,
-            ..self.first_cell
-        }
+    /// The verb and length of a request that has not been retired.
+    pub(super) fn get(&self, sequence: u64) -> (Verb, u32) {
+        self.transfers[self.position(sequence)].unwrap_or((Verb::Atomic, 0))
     }
 
-    #[inline]
-    pub(super) fn push(&mut self, posted: Posted) {
-        self.ring[self.position(self.tail)] = posted;
+    /// Adds an atomic, and gives its position.
+    #[inline(always)]
+    pub(super) fn push(&mut self, slot: SlotId) -> usize {
+        let position = self.position(self.tail);
+        self.slots[position] = slot;
         self.tail += 1;
-        self.fetches += u32::from(posted.verb.fetches());
+        position
     }
 
-    /// Retires the oldest request, which has succeeded, and gives what its cell holds.
-    #[inline]
-    pub(super) fn pop(&mut self) -> (Posted, u64) {
-        let position = self.position(self.head);
-        let posted = self.ring[position];
-        self.head += 1;
-        self.fetches -= u32::from(posted.verb.fetches());
-        let cell = self
-            .cells
-            .memory
-            .word(position * WORD)
-            .expect("each entry has a cell");
-        (posted, cell.load(Ordering::Acquire))
+    pub(super) fn push_transfer(&mut self, slot: SlotId, verb: Verb, len: u32) {
+        let position = self.push(slot);
+        self.transfers[position] = Some((verb, len));
+        self.transfer_count += 1;
+        self.outbound_count += u32::from(!verb.fetches());
+    }
+
+    /// Retires the requests up to `last`, which have succeeded. `transferred` hears of each
+    /// transfer, and `ended` of each request's slot, with what its cell holds.
+    #[inline(always)]
+    pub(super) fn retire(
+        &mut self,
+        last: u64,
+        mut transferred: impl FnMut(Verb, u32),
+        mut ended: impl FnMut(SlotId, u64),
+    ) {
+        let retired = mem::replace(&mut self.head, last + 1)..last + 1;
+        for sequence in retired.clone() {
+            if self.transfer_count == 0 {
+                break;
+            }
+            if let Some((verb, len)) = self.transfers[self.position(sequence)].take() {
+                self.transfer_count -= 1;
+                self.outbound_count -= u32::from(!verb.fetches());
+                transferred(verb, len);
+            }
+        }
+        let (slots, cells) = (&*self.slots, &self.cells.memory.words()[..self.size()]);
+        for position in retired.map(|sequence| sequence as usize & (slots.len() - 1)) {
+            ended(slots[position], cells[position].load(Ordering::Acquire));
+        }
     }
 
     /// Keeps the cells for ever, because a device may still write them.

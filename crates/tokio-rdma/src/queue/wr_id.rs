@@ -19,15 +19,20 @@ pub(super) struct Lane {
 pub(super) struct WrId(pub(super) u64);
 
 impl WrId {
-    #[inline]
-    pub(super) fn send(lane: Lane, sequence: u64) -> Self {
-        let lane =
-            u64::from(lane.index) << INDEX_SHIFT | u64::from(lane.generation) << GENERATION_SHIFT;
-        Self(lane | sequence & SEQUENCE_MASK)
+    /// The first id of a lane's send queue.
+    pub(super) fn send(lane: Lane) -> Self {
+        Self(u64::from(lane.index) << INDEX_SHIFT | u64::from(lane.generation) << GENERATION_SHIFT)
     }
 
-    pub(super) fn receive(lane: Lane, sequence: u64) -> Self {
-        Self(Self::send(lane, sequence).0 | RECEIVE)
+    /// The first id of a lane's receive queue.
+    pub(super) fn receive(lane: Lane) -> Self {
+        Self(Self::send(lane).0 | RECEIVE)
+    }
+
+    /// A later id of the queue that this is the first of.
+    #[inline]
+    pub(super) fn with_sequence(self, sequence: u64) -> u64 {
+        self.0 | sequence & SEQUENCE_MASK
     }
 
     #[inline]
@@ -63,11 +68,9 @@ mod tests {
         };
         let oldest = 5 * (SEQUENCE_MASK + 1) - 2;
         for sequence in oldest..oldest + 5 {
-            let ids = [
-                (WrId::send(lane, sequence), false),
-                (WrId::receive(lane, sequence), true),
-            ];
-            for (id, receive) in ids {
+            let ids = [(WrId::send(lane), false), (WrId::receive(lane), true)];
+            for (first, receive) in ids {
+                let id = WrId(first.with_sequence(sequence));
                 let fields = (id.lane(), id.is_receive(), id.sequence_from(oldest));
                 assert_eq!(fields, (lane, receive, sequence));
             }

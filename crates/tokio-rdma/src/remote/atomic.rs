@@ -1,12 +1,16 @@
 //! A word in another host's memory.
 
 use std::fmt;
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
 
+use tokio::task::coop;
 use tokio_rdma_device::{Opcode, Remote};
 
 use super::backoff::Backoff;
 use crate::connection::Failure;
-use crate::queue::Operation;
+use crate::queue::Ticket;
 use crate::{Connection, Outcome, Result};
 
 /// A `u64` in a peer's memory, with the methods of [`AtomicU64`](std::sync::atomic::AtomicU64).
@@ -54,20 +58,20 @@ impl RemoteAtomicU64 {
     ///
     /// See [cancel safety](Self#cancel-safety).
     #[inline]
-    pub async fn fetch_add(&self, value: u64) -> Result<u64> {
-        self.run("fetch_add", self.add(value)).await
+    pub fn fetch_add(&self, value: u64) -> impl Future<Output = Result<u64>> + Send {
+        self.run("fetch_add", move |word| word.add(value))
     }
 
     /// Subtracts `value`, and returns the prior value. See [cancel safety](Self#cancel-safety).
     #[inline]
-    pub async fn fetch_sub(&self, value: u64) -> Result<u64> {
-        self.run("fetch_sub", self.add(value.wrapping_neg())).await
+    pub fn fetch_sub(&self, value: u64) -> impl Future<Output = Result<u64>> + Send {
+        self.run("fetch_sub", move |word| word.add(value.wrapping_neg()))
     }
 
     /// The value, as an add of 0 finds it. Dropping the future changes nothing.
     #[inline]
-    pub async fn load(&self) -> Result<u64> {
-        self.run("load", self.add(0)).await
+    pub fn load(&self) -> impl Future<Output = Result<u64>> + Send {
+        self.run("load", |word| word.add(0))
     }
 
     /// Stores `new` if the value is `current`. Returns the prior value: as `Ok` if it was
@@ -75,7 +79,7 @@ impl RemoteAtomicU64 {
     #[inline]
     pub async fn compare_exchange(&self, current: u64, new: u64) -> Result<Result<u64, u64>> {
         let prior = self
-            .run("compare_exchange", self.exchange(current, new))
+            .run("compare_exchange", |word| word.exchange(current, new))
             .await?;
         Ok(exchanged(prior, current))
     }
@@ -142,26 +146,38 @@ impl RemoteAtomicU64 {
         }
     }
 
-    #[inline]
-    async fn attempt(&self, opcode: Opcode) -> Result<u64, Failure> {
-        let connection = &*self.connection.0;
-        if let Some(refusal) = &connection.atomic_refusal {
-            return Err(Failure::Refused(refusal.clone()));
+    #[inline(always)]
+    fn run<F: Fn(&Self) -> Opcode>(&self, name: &'static str, opcode: F) -> Atomic<'_, F> {
+        Atomic {
+            word: self,
+            ticket: self.connection.0.queue.ticket(),
+            name,
+            opcode,
         }
-        connection
-            .queue
-            .execute(Operation::bare(opcode))
-            .await
-            .result
-            .map_err(Failure::Ended)
     }
 
-    #[inline]
-    async fn run(&self, name: &'static str, opcode: Opcode) -> Result<u64> {
-        match self.attempt(opcode).await {
-            Ok(prior) => Ok(prior),
-            Err(failure) => Err(self.connection.fail(name, failure).await),
+    #[inline(always)]
+    fn poll(
+        &self,
+        ticket: &mut Ticket<'_>,
+        opcode: impl Fn(&Self) -> Opcode,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<u64, Failure>> {
+        if !ticket.is_unused() {
+            return ticket.poll_atomic(cx).map_err(Failure::Ended);
         }
+        if self.connection.0.atomic_refusal.is_none() && ticket.submit_atomic(opcode(self), cx) {
+            return Poll::Pending;
+        }
+        self.poll_refusal(cx).map(Err)
+    }
+
+    /// May yield, so that a loop which ignores errors cannot hold up its worker.
+    #[cold]
+    fn poll_refusal(&self, cx: &mut Context<'_>) -> Poll<Failure> {
+        ready!(coop::poll_proceed(cx)).made_progress();
+        let refusal = self.connection.0.atomic_refusal.clone();
+        Poll::Ready(refusal.map_or(Failure::Ended(Outcome::NotApplied), Failure::Refused))
     }
 
     async fn apply(&self, name: &'static str, change: impl Fn(u64) -> u64) -> Result<u64> {
@@ -174,24 +190,25 @@ impl RemoteAtomicU64 {
         name: &'static str,
         mut update: impl FnMut(u64) -> Option<u64>,
     ) -> Result<Result<u64, u64>> {
-        let mut known = match self.attempt(self.add(0)).await {
-            Ok(value) => value,
+        let mut ticket = self.connection.0.queue.ticket();
+        let loaded = poll_fn(|cx| self.poll(&mut ticket, |word| word.add(0), cx)).await;
+        let mut known = loaded.map_err(|failure| match failure {
             // Whatever became of the load, the update itself was never posted.
-            Err(Failure::Ended(_)) => {
-                return Err(self
-                    .connection
-                    .fail(name, Failure::Ended(Outcome::NotApplied))
-                    .await);
-            }
-            Err(refused) => return Err(self.connection.fail(name, refused).await),
-        };
+            Failure::Ended(_) => self
+                .connection
+                .failed(name, Failure::Ended(Outcome::NotApplied)),
+            refused => self.connection.failed(name, refused),
+        })?;
         let mut backoff = Backoff::new();
         // `known` came from an atomic, so an update that changes nothing took effect right there.
         while let Some(new) = update(known) {
             if new == known {
                 return Ok(Ok(known));
             }
-            match exchanged(self.run(name, self.exchange(known, new)).await?, known) {
+            match exchanged(
+                self.run(name, |word| word.exchange(known, new)).await?,
+                known,
+            ) {
                 Ok(prior) => return Ok(Ok(prior)),
                 Err(actual) => known = actual,
             }
@@ -200,6 +217,30 @@ impl RemoteAtomicU64 {
             }
         }
         Ok(Err(known))
+    }
+}
+
+/// One atomic. It is written by hand, since each layer of `async fn` costs tens of instructions.
+struct Atomic<'a, F> {
+    word: &'a RemoteAtomicU64,
+    ticket: Ticket<'a>,
+    name: &'static str,
+    opcode: F,
+}
+
+impl<F: Fn(&RemoteAtomicU64) -> Opcode + Unpin> Future for Atomic<'_, F> {
+    type Output = Result<u64>;
+
+    #[inline(always)]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<u64>> {
+        let Self {
+            word,
+            ticket,
+            name,
+            opcode,
+        } = self.get_mut();
+        word.poll(ticket, &*opcode, cx)
+            .map_err(|failure| word.connection.failed(name, failure))
     }
 }
 

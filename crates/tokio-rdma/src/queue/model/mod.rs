@@ -7,6 +7,7 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::Poll;
 
 use ::futures::FutureExt;
 use ::futures::future::join;
@@ -117,13 +118,17 @@ fn check(model: fn()) {
 }
 
 async fn add(queue: &Queue, addend: u64) -> Result<u64, Outcome> {
-    queue
-        .execute(Operation::bare(Opcode::FetchAdd {
-            remote: Remote::default(),
-            addend,
-        }))
-        .await
-        .result
+    let opcode = Opcode::FetchAdd {
+        remote: Remote::default(),
+        addend,
+    };
+    let mut ticket = queue.ticket();
+    poll_fn(|cx| match ticket.is_unused() {
+        true if ticket.submit_atomic(opcode, cx) => Poll::Pending,
+        true => Poll::Ready(Err(Outcome::NotApplied)),
+        false => ticket.poll_atomic(cx),
+    })
+    .await
 }
 
 #[test]
@@ -212,7 +217,7 @@ fn the_buffer_of_a_dropped_read_lives_until_the_device_is_done_and_no_longer() {
             remote: Remote::default(),
         });
         read.payload = Payload::One(Buffer::from_owner(Watched([0; 8], Arc::clone(&freed))));
-        let mut read = rig.queue.execute(read);
+        let mut read = Box::pin(rig.queue.execute(read));
         assert!((&mut read).now_or_never().is_none());
 
         let seen = Arc::clone(&freed);
