@@ -22,6 +22,9 @@
 //! - librdmacm shares its device contexts across the process, and this crate reads their async
 //!   events. Other code in the process that reads them too sees only some.
 //! - A child of `fork` has neither thread, so it must `exec` before it uses RDMA.
+//! - On iWARP the kernel disconnects an id only once its connect has ended. Giving up on a host that
+//!   does not answer holds up `rdma-control` until then.
+//! - Queues are used from several threads, so `MLX5_SINGLE_THREADED` must not be set.
 
 use std::sync::Arc;
 

@@ -22,8 +22,12 @@ use super::id::Entry;
 use super::lock;
 use super::sys::{self, Raw, api};
 
-/// How many jobs, or events of one descriptor, are handled before the others get their turn.
-const TURN: usize = 32;
+/// How many events of one descriptor are handled before the others get their turn.
+const EVENTS_PER_TURN: usize = 32;
+
+/// The same for jobs. A request that is turned away leaves two, to reject and to destroy it, so
+/// with fewer than twice the events a flood of requests would make the queue grow without end.
+const JOBS_PER_TURN: usize = 4 * EVENTS_PER_TURN;
 
 /// How long the event channel is left alone after a read has failed, so that nothing spins.
 const BACK_OFF: Duration = Duration::from_millis(100);
@@ -209,7 +213,7 @@ impl Control {
                 let _ = (&inbox.bell).read(&mut [0; 8]);
                 jobs = mem::take(&mut *lock(&inbox.jobs));
             }
-            for job in jobs.drain(..jobs.len().min(TURN)) {
+            for job in jobs.drain(..jobs.len().min(JOBS_PER_TURN)) {
                 shielded(|| job(&mut self));
             }
         }
@@ -219,7 +223,7 @@ impl Control {
     fn drain(&mut self, mut read: impl FnMut(&mut Self) -> io::Result<()>) -> io::Result<()> {
         use io::ErrorKind::{Interrupted, WouldBlock};
 
-        for _ in 0..TURN {
+        for _ in 0..EVENTS_PER_TURN {
             let mut result = Ok(());
             shielded(|| result = read(self));
             match result {

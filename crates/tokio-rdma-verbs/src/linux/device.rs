@@ -9,7 +9,6 @@ use std::mem::{self, offset_of};
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex};
 use std::{io, ptr, slice};
 
@@ -19,6 +18,7 @@ use tokio_rdma_device::{
 };
 
 use super::address::CAddress;
+use super::inline::InlineLimit;
 use super::ports::{self, HostAddresses};
 use super::sys::{self, Raw, api};
 use super::{completion, lock, memory};
@@ -60,8 +60,7 @@ pub(super) struct VerbsDevice {
     pub info: DeviceInfo,
     /// siw gives the depths of an ESTABLISHED event the other way round.
     pub swaps_established_depths: bool,
-    /// What a refused wish for inline data fell to. Some drivers log each refusal.
-    pub inline_limit: AtomicU32,
+    pub inline_limit: InlineLimit,
 }
 
 impl Device for VerbsDevice {
@@ -270,7 +269,7 @@ fn describe(context: Context, id: u64, host: &HostAddresses) -> io::Result<Verbs
         context,
         info,
         swaps_established_depths: attr.vendor_id == SIW_VENDOR,
-        inline_limit: AtomicU32::new(u32::MAX),
+        inline_limit: InlineLimit::default(),
     })
 }
 

@@ -22,6 +22,15 @@ impl Host {
         }
     }
 
+    /// Fails unless there are descriptors enough to load the libraries and open every device.
+    /// Without them, each of those steps would report that something is not installed.
+    pub fn check_descriptors(&self) -> Result<()> {
+        // Each device takes two, and so does looking at the host.
+        let pipes = (0..=self.class("infiniband").len()).map(|_| io::pipe());
+        let spare: io::Result<Vec<_>> = pipes.collect();
+        spare.map(drop).map_err(|os| Attempt::Start.failed(os))
+    }
+
     /// Fails if the kernel's side is incomplete, or closed to this process.
     pub fn check(&self) -> Result<()> {
         if self.class("infiniband").is_empty() {

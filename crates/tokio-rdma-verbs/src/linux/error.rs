@@ -112,9 +112,14 @@ impl Attempt {
                 "remote write and atomic rights need local write too, and the length can be at \
                  most max_mr_size of `ibv_devinfo -v`",
             ),
-            (CreateCompletionQueue(_) | CreateQueuePair(_), EINVAL) => (
+            (CreateCompletionQueue(_), EINVAL) => (
                 InvalidInput,
-                "ask for smaller queues or fewer segments; `ibv_devinfo -v` shows the limits",
+                "ask for smaller queues; `ibv_devinfo -v` shows the limits",
+            ),
+            (CreateQueuePair(_), EINVAL) => (
+                InvalidInput,
+                "ask for smaller queues or fewer segments; `ibv_devinfo -v` shows the limits, but \
+                 on mlx5 a send can take up to eight of the slots that max_qp_wr counts",
             ),
             (CreateQueuePair(_), EOPNOTSUPP) => (
                 InvalidInput,

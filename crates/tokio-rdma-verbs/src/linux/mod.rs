@@ -9,6 +9,7 @@ mod diagnose;
 mod error;
 mod events;
 mod id;
+mod inline;
 mod mailbox;
 mod memory;
 mod ports;
@@ -35,6 +36,7 @@ pub(crate) fn open() -> Result<Arc<dyn Provider>> {
     let host = Host::at(Path::new("/"));
     let mut started = lock(&STARTED);
     if !*started {
+        host.check_descriptors()?;
         sys::load()?;
         // librdmacm gives up for good on a device that it once failed to open, so it is asked
         // only when nothing is known to stand in its way.

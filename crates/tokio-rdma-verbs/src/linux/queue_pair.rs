@@ -3,7 +3,6 @@
 
 use std::any::Any;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
 use std::{io, mem, ptr};
 
 use tokio_rdma_device::{
@@ -77,35 +76,37 @@ pub(super) fn create(
         return Err(attempt.refused("the device's provider cannot post: use another device"));
     };
 
-    let (raw, granted) = lowering_inline(spec.sizes.inline, &device.inline_limit, |inline| {
-        let mut attr = sys::ibv_qp_init_attr {
-            qp_context: ptr::null_mut(),
-            send_cq: completions.raw.get(),
-            recv_cq: completions.raw.get(),
-            srq: ptr::null_mut(),
-            // Devices differ over what an empty queue means, so each gets at least one slot.
-            cap: sys::ibv_qp_cap {
-                max_send_wr: spec.sizes.send.max(1),
-                max_recv_wr: spec.sizes.receive.max(1),
-                max_send_sge: spec.sizes.segments.max(1),
-                max_recv_sge: 1,
-                max_inline_data: inline,
-            },
-            qp_type: sys::IBV_QPT_RC,
-            sq_sig_all: 0,
-        };
-        // SAFETY: the id, the domain and the queue are alive and of one device, and `Parts` keeps
-        // them so. Only this thread touches the id.
-        unsafe {
-            sys::check((api().rdma_create_qp)(
-                id.raw().get(),
-                domain.raw().get(),
-                &raw mut attr,
-            ))?;
-            Ok((Raw::created((*id.raw().get()).qp)?, attr.cap))
-        }
-    })
-    .map_err(|os| attempt.failed(os))?;
+    let (raw, granted) = device
+        .inline_limit
+        .lowering(spec.sizes, |inline| {
+            let mut attr = sys::ibv_qp_init_attr {
+                qp_context: ptr::null_mut(),
+                send_cq: completions.raw.get(),
+                recv_cq: completions.raw.get(),
+                srq: ptr::null_mut(),
+                // Devices differ over what an empty queue means, so each gets at least one slot.
+                cap: sys::ibv_qp_cap {
+                    max_send_wr: spec.sizes.send.max(1),
+                    max_recv_wr: spec.sizes.receive.max(1),
+                    max_send_sge: spec.sizes.segments.max(1),
+                    max_recv_sge: 1,
+                    max_inline_data: inline,
+                },
+                qp_type: sys::IBV_QPT_RC,
+                sq_sig_all: 0,
+            };
+            // SAFETY: the id, the domain and the queue are alive and of one device, and `Parts` keeps
+            // them so. Only this thread touches the id.
+            unsafe {
+                sys::check((api().rdma_create_qp)(
+                    id.raw().get(),
+                    domain.raw().get(),
+                    &raw mut attr,
+                ))?;
+                Ok((Raw::created((*id.raw().get()).qp)?, attr.cap))
+            }
+        })
+        .map_err(|os| attempt.failed(os))?;
 
     entry.queue_pair = Some(Attached {
         raw,
@@ -144,27 +145,6 @@ fn check_sizes(sizes: QueueSizes, info: &DeviceInfo) -> Result<(), String> {
         ));
     }
     Ok(())
-}
-
-/// No query gives a device's limit on inline data, so this halves the wish until it is granted.
-fn lowering_inline<T>(
-    wish: u32,
-    limit: &AtomicU32,
-    mut create: impl FnMut(u32) -> io::Result<T>,
-) -> io::Result<T> {
-    let mut inline = wish.min(limit.load(Ordering::Relaxed));
-    loop {
-        match create(inline) {
-            Err(_) if inline >= 32 => inline = (inline / 2).min(1024),
-            Err(_) if inline > 0 => inline = 0,
-            result => {
-                if result.is_ok() && inline < wish {
-                    limit.store(inline, Ordering::Relaxed);
-                }
-                return result;
-            }
-        }
-    }
 }
 
 /// # Safety
@@ -242,39 +222,5 @@ impl QueuePair for Pair {
 impl Drop for Pair {
     fn drop(&mut self) {
         self.release(drop);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_inline_wish_falls_until_it_is_granted() {
-        let granted = |wish, limit: Option<u32>| {
-            let within = |inline| Some(inline).filter(|_| Some(inline) <= limit);
-            lowering_inline(wish, &AtomicU32::new(u32::MAX), |inline| {
-                within(inline).ok_or(io::ErrorKind::InvalidInput.into())
-            })
-            .ok()
-        };
-        assert_eq!(granted(220, Some(512)), Some(220));
-        assert_eq!(granted(256, Some(101)), Some(64));
-        assert_eq!(granted(u32::MAX, Some(512)), Some(512));
-        assert_eq!(granted(64, Some(0)), Some(0));
-        assert_eq!(granted(64, None), None);
-    }
-
-    #[test]
-    fn a_device_is_not_asked_twice_for_what_it_refused() {
-        let (limit, mut asked) = (AtomicU32::new(u32::MAX), Vec::new());
-        for wish in [16, 128, 128] {
-            lowering_inline(wish, &limit, |inline| {
-                asked.push(inline);
-                sys::check(if inline > 64 { libc::EINVAL } else { 0 })
-            })
-            .unwrap();
-        }
-        assert_eq!(asked, [16, 128, 64, 64]);
     }
 }
