@@ -114,6 +114,7 @@ impl Supervisor {
     fn check_progress(&mut self) -> Option<Error> {
         let queue = &self.link.queue;
         self.link.account.publish();
+        queue.trim_if_idle();
         let mut pulse = queue.pulse();
         if pulse.backlog.is_some() {
             // After a pause of this process, the answer may be there and only not yet polled.

@@ -13,7 +13,7 @@ use super::wave::Wave;
 use super::wire::{Cells, Wire};
 use super::wr_id::{Lane, WrId};
 use super::{Afterwards, Finished};
-use crate::error::explain::Verb;
+use crate::verb::Verb;
 use crate::{Outcome, Stats};
 
 /// A transfer this long takes far more time than a completion does.
@@ -90,6 +90,17 @@ impl SendQueue {
 
     pub(super) fn is_idle(&self) -> bool {
         self.wire.is_empty() && self.slots.first().is_none()
+    }
+
+    /// Gives back the memory that a burst has left behind.
+    pub(super) fn trim(&mut self) {
+        if self.slots.is_oversized() {
+            self.slots = Slots::new();
+            self.combiner = Combiner::new(self.limits.depth);
+            self.chain.requests = Vec::new();
+            self.chain.segments.truncate(self.wire.size());
+            self.chain.segments.shrink_to_fit();
+        }
     }
 
     /// Moves operations from the line into [`chain`](Self::chain), and onto the wire, in order,

@@ -206,6 +206,11 @@ impl Slots {
         Finished { result, payload }
     }
 
+    /// Whether it has grown beyond a few slots, and all of them are free.
+    pub(super) fn is_oversized(&self) -> bool {
+        self.slots.len() > 4 && self.slots.iter().all(|slot| slot.stage == Stage::Free)
+    }
+
     /// Empties the line, and lists every slot.
     pub(super) fn disband(&mut self) -> impl Iterator<Item = SlotId> + use<> {
         self.first = NIL;

@@ -4,6 +4,7 @@
     reason = "posting lends buffers and result cells to the device"
 )]
 
+use std::mem;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
@@ -15,8 +16,9 @@ use super::send::{SendLimits, SendQueue};
 use super::shard::{Expecting, Shard};
 use super::wire::Cells;
 use super::wr_id::{Lane, WrId};
-use crate::error::explain::{self, Verb};
+use crate::error::explain;
 use crate::lock::Mutex;
+use crate::verb::Verb;
 use crate::{Buffer, Error, ErrorKind, Stats};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -93,6 +95,8 @@ pub(super) struct State {
     expecting: Expecting,
     flush_requested: bool,
     supervisor: Option<Waker>,
+    /// The count of operations at the last call of `trim_if_idle`.
+    operations_seen: u64,
 }
 
 impl Queue {
@@ -108,6 +112,7 @@ impl Queue {
             expecting: Expecting::Nothing,
             flush_requested: false,
             supervisor: None,
+            operations_seen: 0,
         };
         Self {
             state: Mutex::new(state),
@@ -197,6 +202,16 @@ impl Queue {
             };
             state.send.slots.push_bare(empty).1.abandoned = true;
             self.dispatch(&mut state);
+        }
+    }
+
+    /// Frees spare memory, if nothing has been submitted since the last call.
+    pub(crate) fn trim_if_idle(&self) {
+        let state = &mut *self.state.lock();
+        if mem::replace(&mut state.operations_seen, state.stats.operations)
+            == state.stats.operations
+        {
+            state.send.trim();
         }
     }
 
