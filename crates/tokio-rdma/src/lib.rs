@@ -101,6 +101,7 @@ mod stats;
 pub mod sync;
 #[cfg(feature = "testing")]
 pub mod testing;
+mod verb;
 
 pub use cm::listener::{Accept, Listener, Request};
 pub use connection::{Connection, Depths, Message, Messages};

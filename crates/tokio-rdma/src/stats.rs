@@ -9,9 +9,9 @@ use slab::Slab;
 use tokio_rdma_device::Completion;
 
 use crate::ErrorKind;
-use crate::error::explain::Verb;
 use crate::lock::Mutex;
 use crate::queue::Queue;
+use crate::verb::Verb;
 
 /// Counts since a connection or an endpoint was made. Keeping them takes no lock or atomic of its own.
 ///

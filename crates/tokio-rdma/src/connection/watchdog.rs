@@ -128,7 +128,7 @@ fn silent(waited: Duration) -> Error {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::error::explain::Verb;
+    use crate::verb::Verb;
 
     /// The seconds at which a default watchdog probes, and the one at which it fails.
     fn watch(mut pulse: impl FnMut(u64, u64) -> Pulse) -> (Vec<u64>, Option<(u64, ErrorKind)>) {

@@ -9,9 +9,9 @@ use super::atomic::exchanged;
 use super::fences::Fences;
 use super::{RemoteAtomicU64, RemoteRegion};
 use crate::connection::{Failure, restore};
-use crate::error::explain::Verb;
 use crate::memory::Payload;
 use crate::queue::{Few, Finished, Operation};
+use crate::verb::Verb;
 use crate::{Buffer, BufferError, Connection, Error, ErrorKind, Outcome, Result};
 
 /// Operations on one connection that go out in one post and take effect in order.

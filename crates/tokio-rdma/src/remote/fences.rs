@@ -5,7 +5,7 @@
 
 use tokio_rdma_device::Transport;
 
-use crate::error::explain::Verb;
+use crate::verb::Verb;
 use crate::{Error, ErrorKind, Result};
 
 /// What may still be under way when the next request of a batch starts.
