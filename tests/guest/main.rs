@@ -3,6 +3,7 @@
 //! Run them with `cargo xtask test --suite guest`.
 
 mod counting;
+mod doctor;
 mod faults;
 mod field;
 mod guest;

@@ -29,6 +29,8 @@ For example: cargo xtask test --suite api fetch_add -- --nocapture";
 
 /// The packages whose integration tests take `TOKIO_RDMA_FABRIC`, and so run on verbs too.
 const DEVICE_PACKAGES: &[&str] = &["interop", "tokio-rdma", "tokio-rdma-cli"];
+/// The one that has a fabric of its own.
+const SIMULATED_SUITE: &str = "simulated";
 /// The suite that needs the guest's network and root, and the feature that builds it.
 const GUEST_SUITE: &str = "guest";
 const GUEST_FEATURE: &str = "interop/guest";
@@ -95,7 +97,7 @@ pub fn main(args: &[String]) -> Result<()> {
 
 /// A Cargo command for the whole workspace, with every feature that needs no system package.
 /// Each part uses these same features, so that the dependencies are built once.
-fn cargo_workspace(subcommand: &str, workspace: &Workspace) -> Command {
+pub fn cargo_workspace(subcommand: &str, workspace: &Workspace) -> Command {
     let mut command = cargo::command(subcommand);
     command.arg("--workspace");
     for feature in workspace.features("tokio-rdma") {
@@ -152,6 +154,7 @@ fn device_tests(workspace: &Workspace, options: &Options) -> Result<Vec<String>>
     process::heading("Building the device tests");
     let packages = DEVICE_PACKAGES.iter();
     let mut names: Vec<&str> = packages.flat_map(|name| workspace.tests(name)).collect();
+    names.retain(|&name| name != SIMULATED_SUITE);
     if let Some(unknown) = options.suites.iter().find(|s| !names.contains(&s.as_str())) {
         bail!("there is no suite `{unknown}`, only {}", names.join(", "));
     }
@@ -172,6 +175,7 @@ fn device_tests(workspace: &Workspace, options: &Options) -> Result<Vec<String>>
         let mut build = cargo_workspace("build", workspace);
         build.args([
             "--examples",
+            "--bin=tokio-rdma",
             "--features",
             GUEST_FEATURE,
             "--test",
@@ -237,10 +241,10 @@ impl Stage {
         Ok(stage)
     }
 
-    /// Runs a build, keeps its examples and tests, and lists the tests.
+    /// Runs a build, keeps its programs and tests, and lists the tests.
     fn add(&self, build: &mut Command) -> Result<Vec<Artifact>> {
         let mut artifacts = cargo::build(build)?;
-        artifacts.retain(|artifact| matches!(&*artifact.kind, "example" | "test"));
+        artifacts.retain(|artifact| matches!(&*artifact.kind, "bin" | "example" | "test"));
         for artifact in &mut artifacts {
             artifact.path = self.link(
                 &artifact.path,
@@ -279,6 +283,7 @@ impl Stage {
             .arg("--")
             .args(&options.test_args)
             .env("TOKIO_RDMA_FABRIC", "verbs")
+            .env("TOKIO_RDMA_COMMAND", self.0.path().join("bins/tokio-rdma"))
             .env("TOKIO_RDMA_EXAMPLES", self.0.path().join("examples"));
         command
     }

@@ -1,0 +1,115 @@
+//! `ls`, `get`, `add` and `cas`.
+
+use serde_json::{Value, json};
+use tokio_rdma::Fabric;
+use tokio_rdma::names::Counter;
+
+use crate::exit::{Failure, Status};
+use crate::output::{self, escape};
+use crate::{Format, fabric, parse};
+
+#[derive(Debug, clap::Args)]
+pub struct Ls {
+    /// The owner, as HOST:PORT
+    addr: String,
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Target {
+    /// The owner, as HOST:PORT
+    addr: String,
+    /// The counter
+    name: String,
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Add {
+    #[command(flatten)]
+    target: Target,
+    /// What to add. It can be negative, and the sum wraps at 2^64
+    #[arg(default_value = "1", allow_negative_numbers = true, value_parser = parse::addend)]
+    n: u64,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Cas {
+    #[command(flatten)]
+    target: Target,
+    /// The value that it must have. If it has another, the exit status is 3
+    #[arg(allow_negative_numbers = true, value_parser = parse::word)]
+    old: u64,
+    /// The value to store
+    #[arg(allow_negative_numbers = true, value_parser = parse::word)]
+    new: u64,
+}
+
+pub async fn ls(fabric: Fabric, Ls { addr, format }: Ls) -> Result<Status, Failure> {
+    let client = fabric::client(fabric, &addr).await?;
+    let entries = client.list().await?;
+    let _ = client.close().await;
+    if format.json {
+        let objects = entries.iter();
+        let objects = objects.map(|e| json!({ "name": e.name(), "kind": e.kind().to_string() }));
+        output::json(&Value::from_iter(objects))?;
+    } else {
+        for entry in entries {
+            output::line(format_args!("{:8}{}", entry.kind(), escape(entry.name())))?;
+        }
+    }
+    Ok(Status::SUCCESS)
+}
+
+pub async fn get(fabric: Fabric, target: Target) -> Result<Status, Failure> {
+    let value = target.apply(fabric, Counter::load).await;
+    // Whatever became of a load, it changed nothing.
+    let value = value.map_err(|failure| failure.with_status(Status::FAILED))?;
+    let object = json!({ "name": target.name, "value": value });
+    output::data(target.format.json, &object, value)?;
+    Ok(Status::SUCCESS)
+}
+
+pub async fn add(fabric: Fabric, Add { target, n }: Add) -> Result<Status, Failure> {
+    let prior = target
+        .apply(fabric, async |counter| counter.fetch_add(n).await)
+        .await?;
+    let object = json!({ "name": target.name, "prior": prior });
+    output::data(target.format.json, &object, prior).map_err(Failure::after_change)?;
+    Ok(Status::SUCCESS)
+}
+
+pub async fn cas(fabric: Fabric, Cas { target, old, new }: Cas) -> Result<Status, Failure> {
+    let found = target
+        .apply(fabric, async |counter| {
+            counter.compare_exchange(old, new).await
+        })
+        .await?;
+    let (Ok(prior) | Err(prior)) = found;
+    let object = json!({ "name": target.name, "prior": prior, "swapped": found.is_ok() });
+    let printed = output::data(target.format.json, &object, prior);
+    if found.is_ok() {
+        printed.map_err(Failure::after_change)?;
+        return Ok(Status::SUCCESS);
+    }
+    printed?;
+    let message = format!("{:?} is {prior}, not {old}, and was left so", target.name);
+    Err(Failure::new(message).with_status(Status::MISMATCH))
+}
+
+impl Target {
+    /// Runs one operation, once. Nothing that goes wrong after it can hide its result.
+    async fn apply<T>(
+        &self,
+        fabric: Fabric,
+        operation: impl AsyncFnOnce(&Counter) -> tokio_rdma::Result<T>,
+    ) -> Result<T, Failure> {
+        let client = fabric::client(fabric, &self.addr).await?;
+        let counter = client.open_counter(&self.name).await?;
+        let result = operation(&counter).await;
+        let _ = client.close().await;
+        Ok(result?)
+    }
+}

@@ -1,0 +1,119 @@
+//! Checks of a device and its ports.
+
+use tokio_rdma::{AtomicCap, Device, Endpoint, LinkLayer, Port, Transport};
+
+use super::report::Finding;
+use super::{host, probe};
+
+/// What an Ethernet MTU of 1500 allows.
+const USUAL_MTU: usize = 1024;
+const UPDATE: &str = "# compare the driver and firmware with the vendor's latest";
+
+/// Checks every device. One port on which atomics work is enough: many cards have a spare one.
+pub async fn check_all(endpoint: &Endpoint) -> Vec<Finding> {
+    let (mut findings, mut any_works) = (Vec::new(), false);
+    for device in endpoint.devices() {
+        let own = [atomic_cap(&device), depths(&device)];
+        let capable = !own.iter().any(Finding::is_problem);
+        findings.extend(own.map(|finding| finding.about(device.name())));
+        for port in device.ports() {
+            let mut own = check_port(&device, &port);
+            if let (true, true, Some(&ip)) = (capable, port.is_active(), port.addresses().first()) {
+                let probed = probe::run(endpoint, ip).await;
+                any_works |= !probed.is_problem();
+                own.push(probed);
+            }
+            let name = format!("{}/{}", device.name(), port.number());
+            findings.extend(own.into_iter().map(|finding| finding.about(&name)));
+        }
+    }
+    // A port that looks usable and fails the probe will be used, so it stays a problem.
+    let excuse = |finding: Finding| match any_works && finding.check != probe::CHECK {
+        true => finding.at_most_warning(),
+        false => finding,
+    };
+    findings.into_iter().map(excuse).collect()
+}
+
+fn atomic_cap(device: &Device) -> Finding {
+    let cap = device.atomic_cap();
+    let why_not = match (cap, device.transport()) {
+        (_, Transport::Iwarp) => "iWARP's connection manager never grants the right to atomics",
+        (AtomicCap::None, _) => "it has no atomics; READ, WRITE and SEND still work",
+        (AtomicCap::Hca, _) => {
+            let detail = format!("{cap}, atomic among operations through this device");
+            return Finding::ok("atomic_cap", detail);
+        }
+        _ => return Finding::ok("atomic_cap", format!("{cap}, atomic against CPUs too")),
+    };
+    Finding::problem("atomic_cap", format!("{cap}: {why_not}"))
+        .cure(format!("ibv_devinfo -v -d {}    {UPDATE}", device.name()))
+        .cure(host::USE_SOFT)
+}
+
+fn depths(device: &Device) -> Finding {
+    let limits = [
+        device.max_initiator_depth(),
+        device.max_responder_resources(),
+    ];
+    let detail = format!(
+        "initiator_depth up to {}, responder_resources up to {}",
+        limits[0], limits[1]
+    );
+    if !limits.contains(&0) {
+        return Finding::ok("depths", detail);
+    }
+    Finding::problem("depths", detail + ": with 0, no READ or atomic can run")
+        .cure(format!("ibv_devinfo -v -d {}    {UPDATE}", device.name()))
+}
+
+fn check_port(device: &Device, port: &Port) -> Vec<Finding> {
+    let interface = port.interface().map(String::from);
+    let interface = interface.or_else(|| host::interface_of(device.name(), port.number()));
+    let on = interface.as_ref().map(|name| format!(", on {name}"));
+    let on = on.unwrap_or_default();
+    let name = interface.as_deref().unwrap_or("INTERFACE");
+    let is_infiniband = port.link_layer() == LinkLayer::InfiniBand;
+
+    let layer = match (port.link_layer(), device.is_hardware()) {
+        (LinkLayer::Virtual, _) => "TCP, by the software device".into(),
+        (layer, true) => format!("{layer:?}{on}"),
+        (layer, false) => format!("{layer:?}{on}, emulated by the kernel"),
+    };
+    let state = match (port.is_active(), is_infiniband) {
+        (true, _) => Finding::ok("port", "active"),
+        (false, true) => {
+            Finding::problem("port", "not active: it needs a cable and a subnet manager")
+                .cure(format!("ibstat {} {}", device.name(), port.number()))
+                .cure("sudo systemctl start opensm    # if that says Initializing")
+        }
+        (false, false) => Finding::problem("port", "down: its interface is off, or has no carrier")
+            .cure(format!("sudo ip link set {name} up")),
+    };
+    let mut findings = vec![state, Finding::ok("link_layer", layer)];
+    if !port.is_active() {
+        return findings;
+    }
+
+    let addresses: Vec<_> = port.addresses().iter().map(|ip| ip.to_string()).collect();
+    findings.push(if addresses.is_empty() {
+        let mut none =
+            Finding::problem("addresses", "none, and connections are made by IP address");
+        if is_infiniband && interface.is_none() {
+            none = none.cure("sudo modprobe ib_ipoib");
+        }
+        none.cure(format!("sudo ip addr add ADDRESS/PREFIX dev {name}"))
+    } else {
+        Finding::ok("addresses", addresses.join(", "))
+    });
+    let mtu = format!("{} bytes", port.mtu());
+    findings.push(match port.link_layer() {
+        LinkLayer::Ethernet if port.mtu() < USUAL_MTU => {
+            Finding::warning("mtu", mtu + ", so packets from a usual peer do not fit").cure(
+                format!("sudo ip link set {name} mtu 1500    # or 4200, as on every peer"),
+            )
+        }
+        _ => Finding::ok("mtu", mtu),
+    });
+    findings
+}

@@ -1,0 +1,156 @@
+//! Checks of what lies below the library: the kernel's devices, their nodes, and limits.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
+use tokio_rdma::{Error, ErrorKind};
+
+use super::report::Finding;
+
+const DEVICES: &str = "/sys/class/infiniband";
+const NODES: &str = "/dev/infiniband";
+/// Enough for some hundreds of connections and their buffers.
+const AMPLE_MEMLOCK: u64 = 64 << 20;
+
+pub const USE_SOFT: &str =
+    "export TOKIO_RDMA_FABRIC=soft    # or the software device, over TCP: it needs no set-up";
+
+/// `failure` is why verbs could not be opened.
+pub fn libraries(failure: Option<&Error>) -> Finding {
+    match failure.filter(|error| error.kind() == ErrorKind::LibraryMissing) {
+        None => Finding::ok("libraries", "libibverbs and librdmacm load"),
+        Some(error) => {
+            // What follows the cause are the cures that are listed below.
+            let text = error.to_string();
+            let cause = text.split(": install").next().unwrap_or_default();
+            Finding::problem("libraries", cause)
+                .cure("sudo apt-get install libibverbs1 librdmacm1 ibverbs-providers")
+                .cure("sudo dnf install libibverbs librdmacm    # or, on Fedora and RHEL")
+        }
+    }
+}
+
+pub fn kernel_devices() -> Finding {
+    let devices = names_in(DEVICES);
+    if !devices.is_empty() {
+        return Finding::ok("devices", format!("the kernel has {}", devices.join(", ")));
+    }
+    let has_hardware = |name: &String| Path::new(&format!("/sys/class/net/{name}/device")).exists();
+    let interface = names_in("/sys/class/net").into_iter().find(has_hardware);
+    Finding::problem("devices", "no RDMA device: the kernel has none")
+        .cure("lspci -k | grep -iA3 -e infiniband -e ethernet    # with a card, load its driver")
+        .cure(format!(
+            "sudo modprobe rdma_rxe && sudo rdma link add rxe0 type rxe netdev {}    # or Soft-RoCE",
+            interface.as_deref().unwrap_or("eth0")
+        ))
+        .cure(USE_SOFT)
+}
+
+/// Whether the kernel makes the nodes that the libraries need, and this process can open them.
+pub fn nodes() -> Vec<Finding> {
+    let mut findings = Vec::new();
+    let mut names = names_in("/sys/class/infiniband_verbs");
+    names.retain(|name| name.starts_with("uverbs"));
+    let mut needs = |module| {
+        let detail = format!("the kernel module {module} is not loaded");
+        findings.push(Finding::problem("nodes", detail).cure(format!("sudo modprobe {module}")));
+    };
+    if names.is_empty() {
+        needs("ib_uverbs");
+    }
+    if Path::new("/sys/class/misc/rdma_cm").exists() || Path::new(NODES).join("rdma_cm").exists() {
+        names.push("rdma_cm".into());
+    } else {
+        needs("rdma_ucm");
+    }
+    findings.extend(names.iter().map(|name| node(&Path::new(NODES).join(name))));
+    findings
+}
+
+fn node(path: &Path) -> Finding {
+    const IN_CONTAINER: &str = "docker run --device /dev/infiniband ...    # or, for a container";
+    let mode = fs::metadata(path).map_or(0, |node| node.permissions().mode() & 0o777);
+    let opened = File::options().read(true).write(true).open(path);
+    let path = path.display();
+    match opened {
+        Ok(_) => Finding::ok("nodes", format!("{path} opens (mode {mode:03o})")),
+        Err(os) if os.kind() == io::ErrorKind::NotFound => {
+            Finding::problem("nodes", format!("{path} is missing"))
+                .cure("sudo udevadm trigger")
+                .cure(IN_CONTAINER)
+        }
+        Err(os) => Finding::problem(
+            "nodes",
+            format!("cannot open {path} (mode {mode:03o}): {os}"),
+        )
+        .cure(format!("sudo chmod a+rw {path}"))
+        .cure(IN_CONTAINER),
+    }
+}
+
+pub fn memlock() -> Finding {
+    let exempt =
+        capabilities(None).is_ok_and(|own| own.effective.contains(CapabilitySet::IPC_LOCK));
+    judge_memlock(getrlimit(Resource::Memlock).current, exempt)
+}
+
+fn judge_memlock(limit: Option<u64>, exempt: bool) -> Finding {
+    let Some(bytes) = limit else {
+        return Finding::ok("memlock", "unlimited");
+    };
+    let limit = format!("{} KiB", bytes / 1024);
+    if bytes >= AMPLE_MEMLOCK {
+        return Finding::ok("memlock", limit);
+    }
+    let remark = match exempt {
+        true => "CAP_IPC_LOCK exempts this process, but not those of other users",
+        false => "every region, buffer and queue counts against it",
+    };
+    Finding::warning("memlock", format!("only {limit} can be locked: {remark}"))
+        .cure("sudo prlimit --memlock=unlimited --pid $$    # for this shell")
+        .cure("echo '* - memlock unlimited' | sudo tee /etc/security/limits.d/rdma.conf    # for logins")
+}
+
+/// The interface under a device. A port that is down has no GID, so the library cannot tell.
+pub fn interface_of(device: &str, port: u8) -> Option<String> {
+    let device = PathBuf::from(DEVICES).join(device);
+    if let Ok(parent) = fs::read_to_string(device.join("parent")) {
+        return Some(parent.trim().into());
+    }
+    let net = device.join("device/net");
+    names_in(&net).into_iter().find(|name| {
+        let index = fs::read_to_string(net.join(name).join("dev_port"));
+        index.is_ok_and(|index| index.trim().parse().ok() == port.checked_sub(1))
+    })
+}
+
+fn names_in(directory: impl AsRef<Path>) -> Vec<String> {
+    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+    let mut names: Vec<_> = entries
+        .map(|entry| entry.file_name().to_string_lossy().into_owned())
+        .collect();
+    names.sort();
+    names
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::doctor::report::Level;
+
+    #[test]
+    fn a_low_limit_is_a_warning_even_for_root() {
+        assert_eq!(judge_memlock(None, false).status, Level::Ok);
+        assert_eq!(judge_memlock(Some(AMPLE_MEMLOCK), false).status, Level::Ok);
+        for exempt in [false, true] {
+            let low = judge_memlock(Some(65536), exempt);
+            assert_eq!(low.status, Level::Warning);
+            assert!(low.detail.contains("64 KiB"), "{low:?}");
+            assert_eq!(low.detail.contains("CAP_IPC_LOCK"), exempt);
+        }
+    }
+}

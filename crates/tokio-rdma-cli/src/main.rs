@@ -1,0 +1,93 @@
+//! The `tokio-rdma` command. Its manual is `docs/command.md`.
+
+#[cfg(not(target_os = "linux"))]
+compile_error!("the tokio-rdma command runs on Linux only");
+
+mod bench;
+mod counters;
+mod doctor;
+mod exit;
+mod fabric;
+mod lock;
+mod output;
+mod parse;
+mod serve;
+mod signals;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use tokio_rdma::Fabric;
+
+use crate::exit::{Context, Failure, Status};
+
+const STATUSES: &str = "\
+Exit status:
+  0  Success                        3  cas found another value
+  1  Failure; nothing was changed   4  Failure; the counter may have changed
+  2  Wrong command line             5  doctor found no RDMA device";
+
+/// Named counters and locks on RDMA atomics
+#[derive(Debug, Parser)]
+#[command(name = "tokio-rdma", version, after_help = STATUSES)]
+struct Cli {
+    /// verbs, soft or auto: what TOKIO_RDMA_FABRIC names, else verbs if usable, else soft
+    #[arg(long, global = true, default_value = "auto", display_order = 100)]
+    fabric: Fabric,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Debug, clap::Subcommand)]
+enum Command {
+    /// Own counters and locks, in memory, until SIGINT or SIGTERM
+    Serve(serve::Args),
+    /// List what an owner has published
+    Ls(counters::Ls),
+    /// Print a counter
+    Get(counters::Target),
+    /// Add to a counter, and print its prior value
+    Add(counters::Add),
+    /// Set a counter to NEW if it is OLD, and print its prior value
+    Cas(counters::Cas),
+    /// Run a command under a lock
+    Lock(lock::Args),
+    /// Check this host's RDMA set-up, or the way to a peer
+    Doctor(doctor::Args),
+    /// Measure the rate and latency of atomics, without touching any counter
+    Bench(bench::Args),
+    #[command(name = lock::keeper::SUBCOMMAND, hide = true)]
+    Keep(lock::keeper::Args),
+}
+
+#[derive(Clone, Copy, Debug, clap::Args)]
+struct Format {
+    /// Print one line of JSON
+    #[arg(long)]
+    json: bool,
+}
+
+fn main() -> ExitCode {
+    run(Cli::parse()).unwrap_or_else(Failure::report).into()
+}
+
+fn run(Cli { fabric, command }: Cli) -> Result<Status, Failure> {
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    let runtime = runtime.enable_all().build().context("cannot start")?;
+    let result = runtime.block_on(async {
+        match command {
+            Command::Serve(args) => serve::run(fabric, args).await,
+            Command::Ls(args) => counters::ls(fabric, args).await,
+            Command::Get(args) => counters::get(fabric, args).await,
+            Command::Add(args) => counters::add(fabric, args).await,
+            Command::Cas(args) => counters::cas(fabric, args).await,
+            Command::Lock(args) => lock::run(fabric, args).await,
+            Command::Doctor(args) => doctor::run(fabric, args).await,
+            Command::Bench(args) => bench::run(fabric, args).await,
+            Command::Keep(args) => lock::keeper::run(args).await,
+        }
+    });
+    // A name lookup that has timed out may still be blocking a thread.
+    runtime.shutdown_background();
+    result
+}

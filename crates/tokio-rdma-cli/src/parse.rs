@@ -1,0 +1,37 @@
+//! Values on the command line.
+
+use std::time::Duration;
+
+/// A 64-bit word, in decimal or after `0x`.
+pub fn word(text: &str) -> Result<u64, String> {
+    let parsed = match text.strip_prefix("0x") {
+        Some(digits) => u64::from_str_radix(digits, 16),
+        None => text.parse(),
+    };
+    parsed.map_err(|_| format!("it must be a whole number from 0 to {}", u64::MAX))
+}
+
+/// A word that may have a minus sign, for a sum that wraps.
+pub fn addend(text: &str) -> Result<u64, String> {
+    let parsed = match text.strip_prefix('-') {
+        Some(magnitude) => word(magnitude).map(u64::wrapping_neg),
+        None => word(text),
+    };
+    parsed.map_err(|rule| rule + ", or the negative of one")
+}
+
+/// `NAME` or `NAME=N`. The last `=` divides them.
+pub fn counter(text: &str) -> Result<(String, u64), String> {
+    let (name, value) = text.rsplit_once('=').unwrap_or((text, "0"));
+    let value = word(value).map_err(|rule| format!("after the `=`, {rule}"))?;
+    Ok((name.into(), value))
+}
+
+/// Such as `10s`, `1.5s` or `500ms`, and more than nothing.
+pub fn duration(text: &str) -> Result<Duration, String> {
+    match humantime::parse_duration(text) {
+        Ok(Duration::ZERO) => Err("it must be longer than 0".into()),
+        Ok(duration) => Ok(duration),
+        Err(error) => Err(format!("write it like 10s or 500ms: {error}")),
+    }
+}

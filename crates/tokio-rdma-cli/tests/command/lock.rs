@@ -1,0 +1,212 @@
+//! `lock`.
+//!
+//! `Process::wait` returns only when standard output has closed, and so when every descendant has
+//! gone. With a lease of an hour, the next `lock` gets its turn only if the last one released.
+
+use std::ffi::OsStr;
+use std::net::SocketAddr;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::Command;
+use std::{array, fs};
+
+use interop::{Process, command};
+
+use crate::rig::*;
+
+/// A command with a child, an orphan, and a child in another session, none of which heeds SIGTERM.
+const FAMILY: &str = "trap '' TERM; sleep 999 & (sleep 999 &); \
+                      setsid sh -c 'echo $TOKIO_RDMA_FENCING_TOKEN; sleep 999' & wait";
+/// Short enough to wait out, and long enough for a busy emulator.
+const SHORT: &str = "6s";
+
+fn locked(addr: SocketAddr, lease: &str, script: &str) -> Command {
+    let mut lock = cli(&format!("lock {addr} job --lease {lease} -- sh -c"));
+    lock.arg(script);
+    lock
+}
+
+/// Starts a holder whose script begins by printing a line, and gives that too.
+fn hold(addr: SocketAddr, lease: &str, script: &str) -> (Process, String) {
+    let mut holder = Process::spawn(locked(addr, lease, script));
+    let line = holder.line();
+    (holder, line)
+}
+
+fn next_token(addr: SocketAddr) -> u64 {
+    let ended = Process::run(locked(addr, "1h", "echo $TOKIO_RDMA_FENCING_TOKEN"));
+    ended.last_line().parse().unwrap()
+}
+
+#[test]
+fn the_status_is_passed_on_and_the_lock_released() {
+    let (_server, addr) = serve("--lock job");
+    let first = next_token(addr);
+    for (script, status) in [("exit 42", 42), ("sleep 999 & kill -KILL $$", 137)] {
+        assert_exit(&Process::run(locked(addr, "1h", script)), status, "");
+    }
+    for (program, status) in [("no-such-program", 127), ("/dev/null", 126)] {
+        let ended = run(&format!("lock {addr} job --lease 1h -- {program}"));
+        assert_exit(&ended, status, program);
+    }
+    assert!(next_token(addr) > first);
+}
+
+#[test]
+fn arguments_and_input_reach_the_command_as_they_are() {
+    let (_server, addr) = serve("--lock job");
+    let input = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&input, "input").unwrap();
+    let mut lock = locked(addr, "1h", r#"printf '%s|' "$0" "$@"; cat"#);
+    lock.args(["--json", "--", "a b", ""])
+        .arg(OsStr::from_bytes(b"\xff"));
+    let output = lock.stdin(input.reopen().unwrap()).output().unwrap();
+    assert_eq!(output.stdout, b"--json|--|a b||\xff|input");
+}
+
+#[test]
+fn without_the_lock_the_command_does_not_run() {
+    let (_server, addr) = serve("--lock job --counter orders");
+    for (args, says) in [
+        (format!("{addr} other"), "no such name"),
+        (format!("{addr} orders"), "it is a counter"),
+        (format!("{addr} job --lease 2h"), "100 ms to 1 hour"),
+        (format!("{} job", vacant_addr()), "cannot connect"),
+    ] {
+        let ended = run(&format!("lock {args} -- echo ran"));
+        assert_exit(&ended, 125, says);
+        assert!(ended.lines.is_empty(), "{ended:?}");
+    }
+}
+
+#[test]
+fn signals_are_forwarded() {
+    let (_server, addr) = serve("--lock job");
+    let script = "for s in HUP INT QUIT USR1 USR2; do trap \"echo $s\" $s; done; \
+                  echo ready; sleep 999 & while :; do wait; done";
+    let (mut holder, _) = hold(addr, "1h", script);
+    for (signal, name) in [
+        (libc::SIGHUP, "HUP"),
+        (libc::SIGINT, "INT"),
+        (libc::SIGQUIT, "QUIT"),
+        (libc::SIGUSR1, "USR1"),
+        (libc::SIGUSR2, "USR2"),
+    ] {
+        holder.signal(signal);
+        assert_eq!(holder.line(), name);
+    }
+    assert_exit(&holder.terminate(), 143, "");
+    next_token(addr);
+}
+
+#[test]
+fn an_interrupt_of_the_whole_group_arrives_once() {
+    let (_server, addr) = serve("--lock job");
+    let script = "trap 'echo INT' INT; sleep 999 & kill -INT 0; while :; do wait; done";
+    let mut lock = locked(addr, "1h", script);
+    lock.process_group(0);
+    let mut holder = Process::spawn(lock);
+    assert_eq!(holder.line(), "INT");
+    let ended = holder.terminate();
+    assert_exit(&ended, 143, "");
+    assert!(ended.lines.is_empty(), "{ended:?}");
+}
+
+#[test]
+fn a_signal_that_was_ignored_stays_so() {
+    let (_server, addr) = serve("--lock job");
+    let mut lock = under(
+        &["--ignore-signal=HUP,CHLD"],
+        &format!("lock {addr} job -- sh -c"),
+    );
+    lock.arg("kill -HUP $$; echo alive");
+    assert_eq!(Process::run(lock).success(), ["alive"]);
+}
+
+#[test]
+fn a_signal_ends_the_wait_for_an_owner() {
+    let (sender, requests) = std::sync::mpsc::channel();
+    let silent = peer(&endpoint(), move |request| {
+        sender.send(request).unwrap();
+        async { Ok(()) }
+    });
+    let waiter = Process::spawn(locked(silent, "1h", "echo ran"));
+    let _unanswered = requests.recv_timeout(interop::PATIENCE).unwrap();
+    let ended = waiter.terminate();
+    assert_exit(&ended, 143, "");
+    assert!(ended.lines.is_empty(), "{ended:?}");
+}
+
+#[test]
+fn the_lease_is_renewed_for_a_command_that_outlasts_it() {
+    let (_server, addr) = serve("--lock job");
+    let directory = tempfile::tempdir().unwrap();
+    let done = directory.path().join("done");
+    let (holder, _) = hold(addr, SHORT, &format!("echo; sleep 8; touch {done:?}"));
+    Process::run(locked(addr, "1h", &format!("test -e {done:?}"))).success();
+    holder.wait().success();
+}
+
+#[test]
+fn the_loss_of_the_owner_stops_the_whole_family() {
+    let (server, addr) = serve("--lock job");
+    let (holder, _) = hold(addr, "1h", FAMILY);
+    drop(server);
+    assert_exit(&holder.wait(), 124, "the command was stopped");
+}
+
+#[test]
+fn the_command_of_a_paused_holder_is_gone_when_the_next_one_runs() {
+    let (_server, addr) = serve("--lock job");
+    let (holder, pid) = hold(addr, SHORT, "echo $$; exec sleep 999");
+    holder.signal(libc::SIGSTOP);
+    Process::run(locked(addr, "1h", &format!("test ! -e /proc/{pid}"))).success();
+    holder.signal(libc::SIGCONT);
+    assert_exit(&holder.wait(), 124, "is lost");
+}
+
+#[test]
+fn killing_the_keeper_stops_the_whole_family() {
+    let (_server, addr) = serve("--lock job");
+    let (mut holder, keeper) = hold(addr, "1h", &format!("echo $PPID; {FAMILY}"));
+    holder.line();
+    let mut kill = command("sh", "-c");
+    kill.arg(format!("kill -KILL {keeper}"));
+    Process::run(kill).success();
+    assert_exit(&holder.wait(), 137, "");
+    next_token(addr);
+}
+
+#[test]
+fn four_processes_count_exactly_after_a_holder_was_killed() {
+    const ROUNDS: u64 = 3;
+    let (_server, addr) = serve("--lock job");
+    let directory = tempfile::tempdir().unwrap();
+    let read = |name| fs::read_to_string(directory.path().join(name)).unwrap();
+    fs::write(directory.path().join("total"), "0").unwrap();
+    let (holder, dead_token) = hold(addr, SHORT, FAMILY);
+
+    // Without the lock, the pause would make nearly every increment overwrite another.
+    let increment = "n=$(cat total); sleep 0.05; echo $((n + 1)) >total; \
+                     echo $TOKIO_RDMA_FENCING_TOKEN >>tokens";
+    let repeat = format!(r#"for _ in $(seq {ROUNDS}); do "$@" || exit; done"#);
+    let workers: [_; 4] = array::from_fn(|_| {
+        let mut worker = command("sh", "-c");
+        worker.args([&repeat, "worker", PROGRAM, "lock", &addr.to_string(), "job"]);
+        worker.args(["--fabric", &fabric().to_string(), "--lease", "60s"]);
+        worker
+            .args(["--", "sh", "-c", increment])
+            .current_dir(&directory);
+        Process::spawn(worker)
+    });
+    holder.signal(libc::SIGKILL);
+    assert_eq!(holder.wait().status.signal(), Some(libc::SIGKILL));
+    for worker in workers {
+        worker.wait().success();
+    }
+
+    assert_eq!(read("total").trim(), (4 * ROUNDS).to_string());
+    let tokens = format!("{dead_token}\n{}", read("tokens"));
+    let tokens: Vec<u64> = tokens.lines().map(|line| line.parse().unwrap()).collect();
+    assert!(tokens.is_sorted_by(|a, b| a < b), "{tokens:?}");
+}

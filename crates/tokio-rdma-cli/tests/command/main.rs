@@ -1,0 +1,8 @@
+//! The command as its users run it, on the fabric that `TOKIO_RDMA_FABRIC` names, or else on soft.
+
+mod bench;
+mod counters;
+mod doctor;
+mod lock;
+mod rig;
+mod serve;

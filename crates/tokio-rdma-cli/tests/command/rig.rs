@@ -1,0 +1,119 @@
+//! Running the command, and peers for it to talk to.
+
+use std::env;
+use std::net::{IpAddr, SocketAddr};
+use std::process::Command;
+use std::sync::LazyLock;
+
+use futures::StreamExt;
+use interop::{Ended, Process, command};
+use serde_json::Value;
+use tokio::runtime::Runtime;
+use tokio_rdma::cm::{EventChannel, Id};
+use tokio_rdma::{Access, Endpoint, Fabric, Listener, Options, Request, SharedRegion};
+
+pub const PROGRAM: &str = env!("CARGO_BIN_EXE_tokio-rdma");
+
+pub static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
+
+pub fn fabric() -> Fabric {
+    env::var("TOKIO_RDMA_FABRIC").map_or(Fabric::Soft, |name| name.parse().unwrap())
+}
+
+pub fn endpoint() -> Endpoint {
+    Endpoint::builder().fabric(fabric()).build().unwrap()
+}
+
+pub fn ip() -> IpAddr {
+    static IP: LazyLock<IpAddr> = LazyLock::new(|| endpoint().local_ip().unwrap());
+    *IP
+}
+
+/// `tokio-rdma` with the words of `args`.
+pub fn cli(args: &str) -> Command {
+    under(&[], args)
+}
+
+/// The same, started by env(1) with `options`. Signals start at their defaults, as from a terminal.
+pub fn under(options: &[&str], args: &str) -> Command {
+    let mut cli = command("env", "--default-signal");
+    cli.args(options).arg(PROGRAM).args(args.split_whitespace());
+    cli.env("TOKIO_RDMA_FABRIC", fabric().to_string());
+    cli
+}
+
+#[track_caller]
+pub fn run(args: &str) -> Ended {
+    Process::run(cli(args))
+}
+
+/// The one line of JSON that it printed.
+#[track_caller]
+pub fn json(ended: &Ended) -> Value {
+    assert_eq!(ended.lines.len(), 1, "{ended:?}");
+    serde_json::from_str(&ended.lines[0]).unwrap()
+}
+
+#[track_caller]
+pub fn assert_exit(ended: &Ended, status: i32, on_stderr: &str) {
+    assert_eq!(ended.status.code(), Some(status), "{ended:?}");
+    assert!(ended.stderr.contains(on_stderr), "{on_stderr:?}: {ended:?}");
+}
+
+pub fn serve_command(objects: &str) -> Command {
+    let listen = SocketAddr::new(ip(), 0);
+    cli(&format!("serve --listen {listen} {objects}"))
+}
+
+#[track_caller]
+pub fn serve(objects: &str) -> (Process, SocketAddr) {
+    Process::serve(serve_command(objects))
+}
+
+pub fn listen(endpoint: &Endpoint) -> Listener {
+    RUNTIME.block_on(endpoint.listen((ip(), 0))).unwrap()
+}
+
+/// An address that nothing listens on. It stays bound, so that no other test is given it.
+pub fn vacant_addr() -> SocketAddr {
+    static BOUND: LazyLock<Id> = LazyLock::new(|| {
+        RUNTIME.block_on(async {
+            let id = EventChannel::new(&endpoint()).create_id().await.unwrap();
+            id.bind(SocketAddr::new(ip(), 0)).await.unwrap();
+            id
+        })
+    });
+    BOUND.local_addr().unwrap()
+}
+
+/// A listener that is not `tokio-rdma serve`, and gives each request to `attend`.
+pub fn peer<F>(endpoint: &Endpoint, attend: impl Fn(Request) -> F + Send + 'static) -> SocketAddr
+where
+    F: Future<Output = tokio_rdma::Result<()>> + Send + 'static,
+{
+    let mut listener = listen(endpoint);
+    let addr = listener.local_addr();
+    RUNTIME.spawn(async move {
+        while let Some(Ok(request)) = listener.next().await {
+            tokio::spawn(attend(request));
+        }
+    });
+    addr
+}
+
+/// A listener that accepts everyone with `options`.
+pub fn accepting(endpoint: &Endpoint, options: Options) -> SocketAddr {
+    peer(endpoint, move |request| {
+        let accept = request.accept_with(&options);
+        async { Err(accept.await?.closed().await) }
+    })
+}
+
+/// A listener that offers one word, which is 7.
+pub fn offering() -> (SharedRegion, SocketAddr) {
+    let endpoint = endpoint();
+    let word = endpoint.share(8, Access::ATOMIC).unwrap();
+    word.write(0, &7u64.to_ne_bytes()).unwrap();
+    let addr = accepting(&endpoint, Options::new().offer(&word));
+    (word, addr)
+}
