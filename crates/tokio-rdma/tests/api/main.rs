@@ -1,0 +1,25 @@
+//! The public API on a real fabric: the one that `TOKIO_RDMA_FABRIC` names, or else the software
+//! device.
+
+#[path = "../common/mod.rs"]
+mod common;
+mod support;
+
+mod addresses;
+mod allocations;
+mod atomics;
+mod batches;
+mod cancellation;
+mod event_channel;
+mod handles;
+mod limits;
+mod listener;
+mod messages;
+mod negotiation;
+mod observability;
+mod regions;
+mod settings;
+mod teardown;
+mod transfers;
+mod trust;
+mod types;

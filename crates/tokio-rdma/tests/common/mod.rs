@@ -1,0 +1,183 @@
+//! What the tests on a real fabric and those on a simulated one share.
+
+use std::fmt::Debug;
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::task::Poll;
+use std::time::Duration;
+use std::{panic, thread};
+
+use futures::StreamExt;
+use tokio_rdma::{
+    Access, Buffer, Connection, Endpoint, Error, ErrorKind, Listener, Options, RemoteAtomicU64,
+    RemoteRegion, Request, Result, SharedRegion,
+};
+
+/// Long enough for an emulated guest on a busy machine.
+pub const DEADLINE: Duration = Duration::from_secs(240);
+
+/// Runs `test` on a thread of its own, so that the deadline holds even if it blocks or spins.
+pub fn within(deadline: Duration, test: impl FnOnce() + Send + 'static) {
+    let (running, ended) = mpsc::channel::<()>();
+    let name = thread::current().name().unwrap_or("test").to_owned();
+    let thread = thread::Builder::new().name(name).spawn(move || {
+        let _running = running;
+        test();
+    });
+    let hangs = ended.recv_timeout(deadline) == Err(RecvTimeoutError::Timeout);
+    assert!(!hangs, "the test has not ended after {deadline:?}");
+    if let Err(panic) = thread.unwrap().join() {
+        panic::resume_unwind(panic);
+    }
+}
+
+/// Checks the kind of `error`, and that its text has each of `phrases`.
+#[track_caller]
+pub fn assert_error(error: &Error, kind: ErrorKind, phrases: &[&str]) {
+    assert_eq!(error.kind(), kind, "{error}");
+    for phrase in phrases {
+        assert!(
+            error.to_string().contains(phrase),
+            "no {phrase:?} in: {error}"
+        );
+    }
+}
+
+/// Like [`assert_error`], for a result. Gives the error.
+#[track_caller]
+pub fn assert_fails<T: Debug>(
+    result: Result<T, impl Into<Error>>,
+    kind: ErrorKind,
+    phrases: &[&str],
+) -> Error {
+    let error = result.map_err(Into::into).unwrap_err();
+    assert_error(&error, kind, phrases);
+    error
+}
+
+/// Checks that adds of 1 from 0 saw each prior value once.
+#[track_caller]
+pub fn assert_counts(mut priors: Vec<u64>, count: u64) {
+    priors.sort_unstable();
+    let wrong = priors
+        .iter()
+        .zip(0..)
+        .find(|&(&prior, place)| prior != place);
+    assert_eq!((priors.len() as u64, wrong), (count, None));
+}
+
+/// Polls `future` once, which submits an operation, and gives it back unfinished.
+pub async fn start<F: Future>(future: F) -> Pin<Box<F>> {
+    let mut future = Box::pin(future);
+    let pending = poll_fn(|cx| Poll::Ready(future.as_mut().poll(cx).is_pending())).await;
+    assert!(pending, "it ended on its first poll");
+    future
+}
+
+/// Bytes that differ from seed to seed, and from place to place.
+pub fn pattern(seed: u64, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
+}
+
+/// A pooled buffer with a copy of `bytes`.
+pub fn buffer_of(connection: &Connection, bytes: &[u8]) -> Buffer {
+    let mut buffer = connection.buffer(bytes.len()).unwrap();
+    buffer.copy_from_slice(bytes);
+    buffer
+}
+
+/// What the owner sees of `region`.
+pub fn contents(region: &SharedRegion) -> Vec<u8> {
+    let mut bytes = vec![0; region.len()];
+    region.read(0, &mut bytes).unwrap();
+    bytes
+}
+
+pub fn all_rights() -> Access {
+    Access::READ | Access::WRITE | Access::ATOMIC
+}
+
+/// The prior values of `tasks` tasks that each add 1 `each` times.
+pub async fn count(word: &RemoteAtomicU64, tasks: usize, each: usize) -> Result<Vec<u64>> {
+    let spawn = |word: RemoteAtomicU64| {
+        tokio::spawn(async move {
+            let mut priors = Vec::with_capacity(each);
+            for _ in 0..each {
+                priors.push(word.fetch_add(1).await?);
+            }
+            Result::<_>::Ok(priors)
+        })
+    };
+    let mut priors = Vec::new();
+    for task in (0..tasks).map(|_| spawn(word.clone())).collect::<Vec<_>>() {
+        priors.extend(task.await.unwrap()?);
+    }
+    Ok(priors)
+}
+
+pub async fn listen(endpoint: &Endpoint) -> Result<Listener> {
+    endpoint.listen((endpoint.local_ip()?, 0)).await
+}
+
+pub async fn next_request(listener: &mut Listener) -> Result<Request> {
+    listener.next().await.expect("the listener has ended")
+}
+
+/// What the connecting and the accepting end make of one handshake.
+pub async fn handshake(
+    endpoint: &Endpoint,
+    asking: &Options,
+    listener: &mut Listener,
+    granting: &Options,
+) -> (Result<Connection>, Result<Connection>) {
+    let mut connecting = pin!(endpoint.connect_with(listener.local_addr(), asking));
+    let request = tokio::select! {
+        biased;
+        early = &mut connecting => panic!("no request has arrived: {early:?}"),
+        request = next_request(listener) => request.unwrap(),
+    };
+    tokio::join!(connecting, request.accept_with(granting).into_future())
+}
+
+/// Both ends of a connection, on which the server has offered `region` to the client as `remote`.
+pub struct Pair {
+    pub client: Connection,
+    pub server: Connection,
+    pub region: SharedRegion,
+    pub remote: RemoteRegion,
+}
+
+impl Pair {
+    pub async fn connect(
+        endpoint: &Endpoint,
+        asking: &Options,
+        listener: &mut Listener,
+        granting: &Options,
+        region: &SharedRegion,
+    ) -> Result<Self> {
+        let granting = granting.clone().offer(region);
+        let (client, server) = handshake(endpoint, asking, listener, &granting).await;
+        let (client, server) = (client?, server?);
+        let (region, remote) = (region.clone(), client.offered_region()?);
+        Ok(Self {
+            client,
+            server,
+            region,
+            remote,
+        })
+    }
+
+    /// The region's first word.
+    pub fn word(&self) -> RemoteAtomicU64 {
+        self.remote.atomic_u64(0).unwrap()
+    }
+
+    /// Checks that an add goes through.
+    pub async fn assert_works(&self) {
+        let before = self.word().fetch_add(1).await.unwrap();
+        assert_eq!(self.region.load_u64(0).unwrap(), before.wrapping_add(1));
+    }
+}
