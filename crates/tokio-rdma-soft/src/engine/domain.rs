@@ -185,7 +185,9 @@ impl Domain {
                 break key;
             }
         };
+        let (addr, rkey) = (memory.addr(), other_key(lkey));
         regions.insert(lkey, Region { memory, access });
+        self.device.probe.registered(Remote { addr, rkey });
         let _live = Live::new(&self.device.probe, Object::Registration);
         Ok(Registration {
             domain,

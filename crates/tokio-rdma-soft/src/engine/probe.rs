@@ -4,13 +4,16 @@ use std::fmt::Debug;
 use std::io;
 use std::sync::Arc;
 
-use tokio_rdma_device::{Access, Depths, SendRequest, Status};
+use tokio_rdma_device::{Access, Depths, Remote, SendRequest, Status};
 
 /// The defaults leave the engine alone.
 pub(crate) trait Probe: Debug + Send + Sync {
     fn created(&self, _object: Object) {}
 
     fn released(&self, _object: Object) {}
+
+    /// Memory has been registered, and this is how a peer would name it.
+    fn registered(&self, _start: Remote) {}
 
     /// A chain of this many requests is being posted.
     fn posting(&self, _len: usize) {}

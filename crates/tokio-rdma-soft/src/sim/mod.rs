@@ -21,7 +21,7 @@ use tokio_rdma_device::{Access, AsyncEvent, CmEvent, Depths, Provider, Status};
 use self::fabric::Fabric;
 use self::machine::{Machine, SimProvider};
 pub use self::profile::Profile;
-pub use self::rig::{Counters, LiveObjects};
+pub use self::rig::{Counters, Journal, LiveObjects};
 use self::rig::{Faults, PostFault};
 use self::site::Site;
 use crate::lock;
@@ -268,6 +268,18 @@ impl Host {
     #[doc(hidden)]
     pub fn counters(&self) -> Counters {
         *lock(&self.site().rig.counters)
+    }
+
+    /// Starts a new [`journal`](Self::journal).
+    #[doc(hidden)]
+    pub fn keep_journal(&self) {
+        *lock(&self.site().rig.journal) = Some(Journal::default());
+    }
+
+    /// What its devices were given since [`keep_journal`](Self::keep_journal).
+    #[doc(hidden)]
+    pub fn journal(&self) -> Journal {
+        lock(&self.site().rig.journal).clone().unwrap_or_default()
     }
 
     fn site(&self) -> &Site {

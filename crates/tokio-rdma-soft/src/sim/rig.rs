@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use tokio_rdma_device::{Access, Depths, SendFlags, SendRequest, Status};
+use tokio_rdma_device::{Access, Depths, Opcode, Remote, SendFlags, SendRequest, Status};
 
 use crate::engine::{Object, Probe};
 use crate::lock;
@@ -30,6 +30,15 @@ pub struct Counters {
     pub most_fetches_outstanding: u32,
     /// What has not been released.
     pub live: LiveObjects,
+}
+
+/// What a host's devices were given, in order.
+#[derive(Clone, Debug, Default)]
+pub struct Journal {
+    /// Each request that was queued.
+    pub requests: Vec<Opcode>,
+    /// The address and the rkey of each registration.
+    pub registrations: Vec<Remote>,
 }
 
 /// How many objects of each kind exist. The default is none.
@@ -81,6 +90,7 @@ pub(super) enum PostFault {
 pub(super) struct Rig {
     pub(super) faults: Mutex<Faults>,
     pub(super) counters: Mutex<Counters>,
+    pub(super) journal: Mutex<Option<Journal>>,
 }
 
 impl Probe for Rig {
@@ -92,6 +102,12 @@ impl Probe for Rig {
 
     fn released(&self, object: Object) {
         *lock(&self.counters).live.of(object) -= 1;
+    }
+
+    fn registered(&self, start: Remote) {
+        if let Some(journal) = &mut *lock(&self.journal) {
+            journal.registrations.push(start);
+        }
     }
 
     fn posting(&self, len: usize) {
@@ -119,6 +135,9 @@ impl Probe for Rig {
             (spared == 0).then_some(status)
         });
         drop(faults);
+        if let Some(journal) = &mut *lock(&self.journal) {
+            journal.requests.push(request.opcode);
+        }
 
         let mut counters = lock(&self.counters);
         counters.requests += 1;
