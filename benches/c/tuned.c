@@ -1,10 +1,9 @@
 /*
- * tuned IP:PORT ADDS WINDOW
+ * tuned IP:PORT ADDS WINDOW [spin]
  *
  * The yardstick: adds 1 to the word of a counter_server as fast as plain verbs can. A window of
  * requests is built once and posted as one chain, of which only the last is signalled. Polling
- * yields to the kernel, which on one CPU is four times as fast as spinning; with the environment
- * variable SPIN set it spins, which suits a card.
+ * yields to the kernel, which on Soft-RoCE with one CPU is four times as fast as `spin`.
  */
 #define _GNU_SOURCE
 #include <arpa/inet.h>
@@ -80,18 +79,20 @@ static struct rdma_cm_id *connect_to(const char *text, struct descriptor *word)
     const struct rdma_conn_param *reply = &id->event->param.conn;
     MUST(reply->private_data_len >= sizeof *word);
     memcpy(word, reply->private_data, sizeof *word);
-    printf("initiator_depth %d, responder_resources %d\n", reply->initiator_depth,
+    printf("depths: initiator_depth %d, responder_resources %d\n", reply->initiator_depth,
            reply->responder_resources);
+    printf("word: %" PRIu64 " %" PRIu32 "\n", be64toh(word->address), be32toh(word->rkey));
     return id;
 }
 
 int main(int argc, char **argv)
 {
+    int spin = argc == 5 && !strcmp(argv[4], "spin");
+    argc -= spin;
     long adds = argc == 4 ? atol(argv[2]) : 0;
     int window = argc == 4 ? atoi(argv[3]) : 0;
     if (adds < 1 || window < 1 || window > QUEUE)
         errx(2, "give IP:PORT, the number of adds, and a window of 1 to %d", QUEUE);
-    int spin = getenv("SPIN") != NULL;
 
     struct descriptor word;
     struct rdma_cm_id *id = connect_to(argv[1], &word);

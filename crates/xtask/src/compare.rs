@@ -1,118 +1,208 @@
-//! Measuring `counter_client` beside other programs, on one device in one run.
+//! Measuring this library beside other programs, on one device in one run.
 
+pub mod bench;
+pub mod interop;
+mod perftest;
 mod site;
+mod stage;
 
-use std::path::Path;
-use std::process::Command;
-use std::{env, fs};
-
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 
 use self::site::{Rate, Site};
-use crate::cargo::{self, Workspace};
-use crate::process::{self, Scratch};
-use crate::vm::Guest;
-use crate::{debian, test};
+pub use self::stage::release_build;
+use self::stage::{STAGED, Stage};
+use crate::debian;
 
 pub const HELP: &str = "\
-Measures counter_client beside tuned C
+Measures this library beside tuned C, perftest, async-rdma and rdma-io
 
-usage: cargo xtask compare --quick
+usage: cargo xtask compare [--quick | --peers | --transfers]
 
-Runs on a card if there is one, else in one boot of the guest on the instruction clock.";
+Runs on a card if there is one, else in one boot of the guest on the instruction clock. Each figure
+is the median of three runs. A run that has not ended after 30 s is reported as a hang. Without an
+option, all three tables are printed:
 
-/// The argument with which the staged copy of this program does the measuring.
-const STAGED: &str = "--staged";
+  --quick      counter_client against tuned C, beside the targets
+  --peers      atomics, in each polling mode and by each peer
+  --transfers  READ and WRITE of 64 KiB against perftest";
+
+/// How many operations are in flight, in the columns of the peers' table.
+const WINDOWS: [u64; 3] = [1, 16, 64];
+/// A card is about this many times as fast as the guest, and its runs are that much longer.
+const CARD_FACTOR: u64 = 100;
 
 pub fn main(args: &[String]) -> Result<()> {
-    match &Vec::from_iter(args.iter().map(String::as_str))[..] {
-        ["--quick"] => {
-            let stage = Stage::new()?;
-            stage.add_ours()?;
-            stage.run(&["compare", STAGED, "--quick"])
+    let staged = args.strip_prefix(&[STAGED.into()]);
+    let [quick, peers, transfers] = match staged.unwrap_or(args) {
+        [] => [true; 3],
+        [option] => ["--quick", "--peers", "--transfers"].map(|name| name == option),
+        _ => [false; 3],
+    };
+    if !(quick || peers || transfers) {
+        bail!(HELP);
+    }
+    if staged.is_none() {
+        let mut targets = vec!["--example=counter_server"];
+        targets.extend(transfers.then_some("--bench=suite"));
+        let stage = Stage::new(&targets)?;
+        stage.add_tuned_c()?;
+        if peers || transfers {
+            debian::install(&["perftest"])?;
         }
-        [STAGED, "--quick"] => targets(&Site::find()?),
-        _ => bail!(HELP),
-    }
-}
-
-/// Builds `targets` of the examples and the benchmarks. Naming both packages every time gives the
-/// library the same features, so that it is built once.
-pub fn release_build(targets: &[&str]) -> Command {
-    let mut build = cargo::command("build");
-    build.args(["--release", "--package=examples", "--package=benches"]);
-    // An example brings in the features of the examples' dependencies.
-    build.arg("--example=counter_client").args(targets);
-    build
-}
-
-/// A directory of programs, which a build in the meantime cannot replace.
-#[derive(Debug)]
-struct Stage(Scratch);
-
-impl Stage {
-    fn new() -> Result<Self> {
-        let parent = Workspace::load()?.target_dir().join("tmp");
-        let stage = Self(Scratch::new_in(&parent)?);
-        stage.add(&env::current_exe()?, "xtask")?;
-        Ok(stage)
+        if peers {
+            stage.add_peers()?;
+        }
+        return stage.run("compare", args, None);
     }
 
-    fn add(&self, program: &Path, name: &str) -> Result<()> {
-        fs::copy(program, self.0.path().join(name))?;
+    let site = &Site::find()?;
+    if quick || peers {
+        let (_server, addr) = site.serve(&format!("counter_server --listen {}:0", site.ip))?;
+        let counter = Counter::new(site, addr)?;
+        if quick {
+            counter.print_targets()?;
+        }
+        if peers {
+            counter.print_peers()?;
+        }
+    }
+    if transfers {
+        print_transfers(site)?;
+    }
+    Ok(())
+}
+
+/// How many operations make a run of some tenths of a second.
+fn count(site: &Site, in_guest: u64) -> u64 {
+    in_guest * if site.emulated { 1 } else { CARD_FACTOR }
+}
+
+/// A `counter_server`, and what tuned C makes of it.
+struct Counter<'a> {
+    site: &'a Site,
+    addr: String,
+    /// Its address and key.
+    word: String,
+    /// For each of `WINDOWS`.
+    tuned: [Rate; 3],
+}
+
+impl<'a> Counter<'a> {
+    fn new(site: &'a Site, addr: String) -> Result<Self> {
+        let output = site.run(&format!("tuned {addr} 1 1"))?;
+        let output = output.context("tuned C hangs")?;
+        let said = |key| {
+            let value = output.lines().find_map(|line| line.strip_prefix(key));
+            value.with_context(|| format!("tuned C did not print `{key}`"))
+        };
+        println!("device: {}, {}", site.device, said("depths: ")?);
+        let mut counter = Self {
+            site,
+            addr,
+            word: said("word: ")?.into(),
+            tuned: [Rate(None); 3],
+        };
+        let waits: &[_] = if site.emulated { &[""] } else { &["", "spin"] };
+        for (column, window) in WINDOWS.into_iter().enumerate() {
+            let line = format!("tuned {} {} {window}", counter.addr, counter.adds(window));
+            let rates = waits.iter().map(|wait| format!("{line} {wait}"));
+            counter.tuned[column] = Rate::best(rates.map(|line| site.rate(&line)))?;
+        }
+        Ok(counter)
+    }
+
+    fn adds(&self, window: u64) -> u64 {
+        count(self.site, if window == 1 { 4000 } else { 8000 })
+    }
+
+    fn ours(&self, tasks: u64, options: &str) -> Result<Rate> {
+        let mut adds = self.adds(tasks);
+        if !options.contains("--no-combine") {
+            adds = adds.max(count(self.site, 1000 * tasks));
+        }
+        let (addr, site) = (&self.addr, self.site);
+        site.rate(&format!(
+            "counter_client {addr} --adds {adds} --tasks {tasks} {options}"
+        ))
+    }
+
+    fn print_targets(&self) -> Result<()> {
+        println!("\n| Adds a second | Ours | Tuned C | Ratio | Target |\n|---|--:|--:|--:|--:|");
+        for (case, tasks, options, column, target) in [
+            ("1 task", 1, "", 0, 0.85),
+            ("1 task, busy polling", 1, "--poll busy", 0, 0.93),
+            ("16 tasks, uncombined", 16, "--no-combine", 1, 0.9),
+            ("256 tasks, and C with 64 in flight", 256, "", 2, 12.0),
+        ] {
+            print_verdict(case, self.ours(tasks, options)?, self.tuned[column], target);
+        }
         Ok(())
     }
 
-    fn add_built(&self, build: &mut Command) -> Result<()> {
-        let artifacts = cargo::build(build)?;
-        let mut artifacts = artifacts.iter();
-        artifacts.try_for_each(|artifact| self.add(&artifact.path, &artifact.name))
-    }
-
-    fn add_ours(&self) -> Result<()> {
-        debian::install(&["gcc", "libc6-dev", "librdmacm-dev", "iproute2"])?;
-        let mut gcc = Command::new("gcc");
-        gcc.args(["-O2", "-Wall", "-Wextra", "-o"])
-            .arg(self.0.path().join("tuned"))
-            .arg(cargo::root().join("benches/c/tuned.c"));
-        process::run(gcc.args(["-lrdmacm", "-libverbs"]))?;
-        self.add_built(&mut release_build(&["--example=counter_server"]))
-    }
-
-    /// Runs the staged xtask on a card, or else in the guest on the instruction clock.
-    fn run(&self, args: &[&str]) -> Result<()> {
-        let mut command = Command::new(self.0.path().join("xtask"));
-        command.args(args).env("TOKIO_RDMA_FABRIC", "verbs");
-        if test::card().is_some() {
-            return process::run(&mut command);
+    fn print_peers(&self) -> Result<()> {
+        let Self {
+            site, addr, word, ..
+        } = self;
+        println!("\n| Atomics a second (ratio to tuned C) | 1 in flight | 16 | 64 |");
+        println!("|---|--:|--:|--:|");
+        let [one, some, many] = self.tuned;
+        println!("| Tuned C | {one} | {some} | {many} |");
+        self.print_row("tokio-rdma, defaults", |tasks| self.ours(tasks, ""))?;
+        for mode in ["adaptive", "busy", "events"] {
+            self.print_row(&format!("tokio-rdma, uncombined, {mode}"), |tasks| {
+                self.ours(tasks, &format!("--no-combine --poll {mode}"))
+            })?;
         }
-        process::heading("Soft-RoCE in a guest, on the instruction clock");
-        let mut guest = Guest::from_env()?;
-        guest.instruction_clock = true;
-        guest.run(&command)
+        self.print_row("perftest `ib_atomic_bw`", |window| {
+            perftest::rate(site, "ib_atomic_bw", window, self.adds(window))
+        })?;
+        let async_rdma = format!("async-rdma-peer swap {}", site.device);
+        for (name, program) in [
+            ("async-rdma 0.5.0, compare-and-swap", &*async_rdma),
+            ("rdma-io 0.0.2", "rdma-io-peer shared"),
+            ("rdma-io 0.0.2, a connection each", "rdma-io-peer own"),
+        ] {
+            self.print_row(name, |tasks| {
+                let adds = self.adds(tasks);
+                site.rate(&format!("{program} {addr} {word} {tasks} {adds}"))
+            })?;
+        }
+        Ok(())
+    }
+
+    fn print_row(&self, name: &str, measure: impl Fn(u64) -> Result<Rate>) -> Result<()> {
+        let mut row = format!("| {name} |");
+        for (window, tuned) in WINDOWS.into_iter().zip(self.tuned) {
+            let rate = measure(window)?;
+            row += &match rate.over(tuned) {
+                Some(ratio) => format!(" {rate} ({ratio:.2}) |"),
+                None => format!(" {rate} |"),
+            };
+        }
+        println!("{row}");
+        Ok(())
     }
 }
 
-/// Prints our ratios to tuned C, beside their targets.
-fn targets(site: &Site) -> Result<()> {
-    let (_server, addr) = site.serve(&format!("counter_server --listen {}:0", site.ip))?;
-    let tuned = |window, adds| site.rate(&format!("tuned {addr} {adds} {window}"));
-    let (c1, c16, c64) = (tuned(1, 4000)?, tuned(16, 8000)?, tuned(64, 8000)?);
-    println!("\nFetch-and-adds a second on {}\n", site.device);
-    println!("| Case | Ours | Tuned C | Ratio | Target |\n|---|--:|--:|--:|--:|");
-    for (case, args, adds, c, target) in [
-        ("1 task", "", 4000, c1, 0.85),
-        ("1 task, busy", "--poll busy", 4000, c1, 0.93),
-        ("16, uncombined", "--tasks 16 --no-combine", 8000, c16, 0.9),
-        ("256, combined", "--tasks 256", 200_000, c64, 12.0),
-    ] {
-        let ours = site.rate(&format!("counter_client {addr} --adds {adds} {args}"))?;
-        let (Rate(Some(rate)), Rate(Some(yardstick))) = (ours, c) else {
-            bail!("{case}: ours {ours}, tuned C {c}");
-        };
-        let ratio = rate / yardstick;
-        let verdict = if ratio < target { ", missed" } else { "" };
-        println!("| {case} | {ours} | {c} | {ratio:.3} | {target}{verdict} |");
+fn print_transfers(site: &Site) -> Result<()> {
+    let (_server, addr) = site.serve(&format!("suite --serve {}:0", site.ip))?;
+    let millis = if site.emulated { 200 } else { 1000 };
+    let settings = format!("TOKIO_RDMA_BENCH_SERVER={addr} TOKIO_RDMA_BENCH_MILLIS={millis}");
+    println!("\n| 64 KiB a second, 16 in flight | Ours | perftest | Ratio | Target |");
+    println!("|---|--:|--:|--:|--:|");
+    for verb in ["read", "write"] {
+        let ours = site.rate(&format!("{settings} suite {verb}/65536 --bench"))?;
+        let program = format!("ib_{verb}_bw --size=65536");
+        let theirs = perftest::rate(site, &program, 16, count(site, 1024))?;
+        print_verdict(&verb.to_uppercase(), ours, theirs, 0.95);
     }
     Ok(())
+}
+
+fn print_verdict(case: &str, ours: Rate, theirs: Rate, target: f64) {
+    let ratio = ours.over(theirs);
+    let met = ratio.is_some_and(|ratio| ratio >= target);
+    let verdict = if met { "" } else { ", missed" };
+    let ratio = ratio.map_or("none".into(), |ratio| format!("{ratio:.3}"));
+    println!("| {case} | {ours} | {theirs} | {ratio} | {target}{verdict} |");
 }

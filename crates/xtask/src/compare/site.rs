@@ -19,7 +19,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// Reads the programs here, and their libraries, into memory. While the guest waits for a file, its
 /// instruction clock leaps from timer to timer.
 const PRELOAD: &str = "\
-set -- ./* /usr/lib/*/librdmacm.so.1 /usr/lib/*/libibverbs/*.so
+set -- ./* $(type -P ib_{atomic,read,write}_bw) /usr/lib/*/librdmacm.so.1 /usr/lib/*/libibverbs/*.so
 ldd \"$@\" | grep -o ' /[^ ]*' | sort -u | xargs cat \"$@\" /etc/libibverbs.d/* >/dev/null";
 
 /// This host's RDMA device, and the directory of the programs that use it.
@@ -32,9 +32,22 @@ pub struct Site {
     programs: PathBuf,
 }
 
-/// Operations a second, or `None` for a run that hung.
+/// Operations a second, or `None`, the least, for a run that hung.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub struct Rate(pub Option<f64>);
+
+impl Rate {
+    /// The best of a program's settings.
+    pub fn best(rates: impl IntoIterator<Item = Result<Self>>) -> Result<Self> {
+        let better = |best, rate| if rate > best { rate } else { best };
+        let mut rates = rates.into_iter();
+        rates.try_fold(Self(None), |best, rate| Ok(better(best, rate?)))
+    }
+
+    pub fn over(self, other: Self) -> Option<f64> {
+        Some(self.0? / other.0?)
+    }
+}
 
 impl fmt::Display for Rate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -49,7 +62,7 @@ impl fmt::Display for Rate {
 
 /// A program that is stopped on drop.
 #[derive(Debug)]
-pub struct Server(pub Child);
+pub struct Server(Child);
 
 impl Drop for Server {
     fn drop(&mut self) {
@@ -85,26 +98,22 @@ impl Site {
         Ok(site)
     }
 
-    /// Splits `line` at spaces. Its program is one of ours, or else one on the path.
-    fn words(&self, line: &str) -> impl Iterator<Item = PathBuf> {
-        let mut words = line.split_whitespace().map(PathBuf::from);
-        let program = words.next().unwrap_or_default();
-        let ours = Some(self.programs.join(&program)).filter(|path| path.exists());
-        [ours.unwrap_or(program)].into_iter().chain(words)
+    /// The words of `line`, as `env` takes them, with our programs first on the path.
+    pub fn command(&self, line: &str) -> Command {
+        let path = format!("{}:{}", self.programs.display(), process::admin_path());
+        let mut command = Command::new("env");
+        command.args(line.split_whitespace()).env("PATH", path);
+        command
     }
 
     /// Starts a program whose output is of no interest.
     pub fn spawn(&self, line: &str) -> Result<Server> {
-        let mut command = Command::new("env");
-        command.args(self.words(line)).stdout(Stdio::null());
-        Ok(Server(command.spawn()?))
+        Ok(Server(self.command(line).stdout(Stdio::null()).spawn()?))
     }
 
     /// Starts a server, and gives the address from its line `listening on ADDR`.
     pub fn serve(&self, line: &str) -> Result<(Server, String)> {
-        let mut command = Command::new("env");
-        command.args(self.words(line)).stdout(Stdio::piped());
-        let mut server = Server(command.spawn()?);
+        let mut server = Server(self.command(line).stdout(Stdio::piped()).spawn()?);
         let output = BufReader::new(server.0.stdout.as_mut().context("no pipe")?);
         let mut lines = output.lines().map_while(Result::ok);
         let addr = lines.find_map(|line| Some(line.strip_prefix("listening on ")?.to_owned()));
@@ -113,8 +122,7 @@ impl Site {
 
     /// The output of a program that succeeds, or `None` if it hangs.
     pub fn run(&self, line: &str) -> Result<Option<String>> {
-        let mut command = Command::new("env");
-        command.args(self.words(line));
+        let mut command = self.command(line);
         let (start, real_start) = (Instant::now(), self.real_time()?);
         // These programs print less than a pipe holds.
         let command = command.stdout(Stdio::piped()).stderr(Stdio::piped());
@@ -145,12 +153,13 @@ impl Site {
         Ok(Duration::from_secs(seconds.trim().parse()?))
     }
 
-    /// The rate of a program whose output ends in `ops/s = RATE`.
+    /// The rate of a program that prints `ops/s = RATE` or `RATE ops/s`.
     pub fn rate(&self, line: &str) -> Result<Rate> {
         median(|| {
             let rate = self.run(line)?.map(|output| {
-                let rate = output.rsplit_once("ops/s = ");
-                let rate = rate.and_then(|(_, rate)| rate.trim().parse().ok());
+                let (before, after) = output.rsplit_once("ops/s").unwrap_or_default();
+                let rate = after.strip_prefix(" =").unwrap_or(before);
+                let rate = rate.split_whitespace().last().and_then(|n| n.parse().ok());
                 rate.with_context(|| format!("`{line}` printed no rate:\n{output}"))
             });
             rate.transpose()

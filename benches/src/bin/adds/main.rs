@@ -1,11 +1,13 @@
 //! `adds TASKS EACH [combine]`: what `cargo xtask instructions` runs under callgrind.
 
+mod heap;
+
 use std::env;
 use std::hint::black_box;
 use std::pin::Pin;
 
 use anyhow::{Result, bail, ensure};
-use benches::{heap, instant};
+use benches::instant;
 use tokio::task::JoinSet;
 use tokio_rdma::{Endpoint, Fabric, Options, RemoteAtomicU64};
 

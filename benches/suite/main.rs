@@ -1,0 +1,65 @@
+//! `cargo bench`: what the library does on the best device that this host has.
+
+mod atomics;
+mod connections;
+mod harness;
+mod locks;
+mod plot;
+mod results;
+mod scale;
+mod server;
+mod system;
+mod threads;
+mod ticker;
+mod transfers;
+
+use std::env;
+
+use anyhow::{Result, bail};
+
+use crate::harness::Harness;
+
+const HELP: &str = "\
+usage: cargo bench --bench suite -- [FILTER]...     the cases whose names start with a FILTER
+       cargo bench --bench suite -- --serve ADDR    be the server of a run on another host
+
+Names start with latency, tasks, words, cas, update, read, write, send, connect, lock, threads or
+scale. Those of scale open thousands of connections, and run only if a FILTER names them.
+
+  TOKIO_RDMA_BENCH_SERVER  HOST:PORT of a server. Without it, one is started on this host.
+  TOKIO_RDMA_BENCH_MILLIS  how long each case lasts (1000)
+  TOKIO_RDMA_FABRIC        verbs or soft. Without it: a card, else Soft-RoCE, else soft.";
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<()> {
+    let args: Vec<String> = env::args().skip(1).collect();
+    let (flags, words): (Vec<&str>, Vec<&str>) = args
+        .iter()
+        .map(String::as_str)
+        .partition(|arg| arg.starts_with('-'));
+    match (&flags[..], &words[..]) {
+        (["--serve"] | ["--serve", "--bench"], [addr]) => server::serve(addr).await,
+        (["--child"], []) => server::serve_parent().await,
+        (["--bench"], filters) => run(filters).await,
+        // Cargo passes `--bench` last, and `cargo test --benches` does not pass it.
+        ([.., "--bench"], _) | (["--serve", ..], _) => bail!(HELP),
+        _ => {
+            eprintln!("{HELP}");
+            Ok(())
+        }
+    }
+}
+
+async fn run(filters: &[&str]) -> Result<()> {
+    let harness = &mut Harness::start(filters).await?;
+    atomics::run(harness).await?;
+    transfers::run(harness).await?;
+    connections::run(harness).await?;
+    locks::run(harness).await?;
+    threads::run(harness).await?;
+    if filters.iter().any(|filter| filter.starts_with("scale")) {
+        scale::run(harness).await?;
+        ticker::run(harness).await?;
+    }
+    harness.results.save()
+}

@@ -1,0 +1,156 @@
+//! Many connections to one listener. Both ends are in this process, and both are counted.
+//!
+//! The rate beside each number of connections is that of one of them, while the others are idle.
+
+use std::fs;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use futures::{StreamExt, TryStreamExt, stream};
+use tokio::time::sleep;
+use tokio_rdma::testing::Network;
+use tokio_rdma::{Endpoint, Options, RemoteAtomicU64};
+use tokio_rdma_load::{FetchAdd, Load};
+
+use crate::harness::{self, Harness};
+use crate::results::Results;
+use crate::system;
+
+/// How many handshakes are under way at a time.
+const HANDSHAKES: usize = 16;
+/// How many tasks use a connection at once: a few, and then more than its send queue holds.
+const BURSTS: [usize; 2] = [16, 192];
+/// How many connections get those bursts.
+const SAMPLE: usize = 250;
+/// The interval of the keep-alives, so that a busy connection meets one of each idle connection's.
+const BUSY_TIME: Duration = Duration::from_secs(2);
+const HEAP_LIMIT_KIB: f64 = 32.0;
+
+pub async fn run(harness: &mut Harness) -> Result<()> {
+    if let Some(name) = harness.case("scale/device") {
+        let (owner, client) = (harness::endpoint()?, harness::endpoint()?);
+        scale(harness, &name, &owner, &client, 1000).await?;
+    }
+    if let Some(name) = harness.case("scale/in-memory") {
+        let network = Network::new(0);
+        // This fabric lets a connection fall far behind the others, which here takes real seconds.
+        let options = Options::new().ack_timeout(Duration::from_secs(30));
+        let host = || network.host().builder().options(options.clone()).build();
+        let (owner, client) = (host()?, host()?);
+        scale(harness, &name, &owner, &client, 10_000).await?;
+    }
+    Ok(())
+}
+
+async fn scale(
+    harness: &mut Harness,
+    name: &str,
+    owner: &Endpoint,
+    client: &Endpoint,
+    many: usize,
+) -> Result<()> {
+    let results = &mut harness.results;
+    let server = benches::offer_word(owner).await?;
+    let busy = open(client, server, 1).await?;
+    let alone = busy_rate(name, &busy[0]).await?;
+    results.add(&format!("{name}/1"), vec![("ops/s", alone)]);
+
+    let mut times = Vec::new();
+    let case = |count| format!("{name}/{count}");
+    for count in [many / 10, many] {
+        let name = case(count);
+        let (heap, start) = (system::heap_kib(), Instant::now());
+        let words = open(client, server, count).await?;
+        let time = start.elapsed();
+        times.push(time);
+        settle(owner, count + 1).await?;
+        let fresh = (system::heap_kib() - heap) / (2 * count) as f64;
+        let figures = vec![
+            ("ops/s", busy_rate(&name, &busy[0]).await?),
+            ("ms set-up", time.as_secs_f64() * 1e3),
+            ("descriptors", fs::read_dir("/proc/self/fd")?.count() as f64),
+            ("threads", fs::read_dir("/proc/self/task")?.count() as f64),
+        ];
+        results.add(&name, figures);
+        if count == many {
+            use_all(results, &name, &words, fresh).await?;
+        }
+
+        let closing = stream::iter(words).map(async |word| word.connection().close().await);
+        let closing = closing.buffer_unordered(HANDSHAKES);
+        closing.try_collect::<()>().await?;
+        settle(owner, 1).await?;
+    }
+
+    let growth = ("times", times[1].div_duration_f64(times[0]));
+    results.judge(&format!("{name}/tenfold set-up"), growth, ..=12.0);
+    if let Some(ratio) = results.ratio(&case(many), &case(many / 10)) {
+        results.judge(&format!("{name}/tenfold rate"), ratio, 0.9..);
+    }
+    Ok(())
+}
+
+/// Counts on every connection, and finds what an idle one holds after it has been busy.
+async fn use_all(
+    results: &mut Results,
+    name: &str,
+    words: &[RemoteAtomicU64],
+    fresh: f64,
+) -> Result<()> {
+    let judge_heap = |results: &mut Results, state: &str, kib| {
+        let figure = ("KiB of heap each", kib);
+        results.judge(&format!("{name}/{state}"), figure, ..=HEAP_LIMIT_KIB);
+    };
+    judge_heap(results, "fresh", fresh);
+    let heap = system::heap_kib();
+    for burst in BURSTS {
+        for word in &words[..SAMPLE] {
+            let load = Load::operations(burst as u64);
+            count_on(name, load, &vec![word.clone(); burst]).await?;
+        }
+        // Only the clients' ends have been busy.
+        let used = fresh + (system::heap_kib() - heap) / SAMPLE as f64;
+        judge_heap(results, &format!("after {burst} tasks"), used);
+    }
+    let rate = count_on(name, Load::operations(10 * words.len() as u64), words).await?;
+    results.add(&format!("{name}/all counting"), vec![("ops/s", rate)]);
+    Ok(())
+}
+
+/// Opens connections that do not combine, so that each add takes a place in the send queue.
+async fn open(client: &Endpoint, server: SocketAddr, count: usize) -> Result<Vec<RemoteAtomicU64>> {
+    let options = client.options().combine(false);
+    let words = stream::iter(0..count).map(async |_| {
+        let connection = client.connect_with(server, &options).await?;
+        connection.offered_region()?.atomic_u64(0)
+    });
+    Ok(words.buffer_unordered(HANDSHAKES).try_collect().await?)
+}
+
+/// Waits until the owner has caught up with its clients.
+async fn settle(owner: &Endpoint, count: usize) -> Result<()> {
+    let deadline = Instant::now() + Duration::from_secs(30);
+    loop {
+        sleep(Duration::from_millis(10)).await;
+        let open = owner.connection_count();
+        if open == count {
+            return Ok(());
+        }
+        ensure!(
+            Instant::now() < deadline,
+            "the owner has {open} connections, not {count}"
+        );
+    }
+}
+
+async fn busy_rate(name: &str, word: &RemoteAtomicU64) -> Result<f64> {
+    count_on(name, Load::lasting(BUSY_TIME), &vec![word.clone(); 16]).await
+}
+
+/// Gives each of `words` a task, and checks that every prior value is seen once.
+async fn count_on(name: &str, load: Load, words: &[RemoteAtomicU64]) -> Result<f64> {
+    let report = harness::run(name, load, words.iter().cloned().map(FetchAdd::new)).await?;
+    FetchAdd::check_each_once(&report.tasks)?;
+    Ok(report.rate())
+}

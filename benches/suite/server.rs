@@ -1,0 +1,131 @@
+//! The other end of the cases, and how a client finds its way there.
+//!
+//! It offers one region: a page of words, then room for transfers. After the descriptor, its
+//! private data has a magic and the port of its directory of named objects. A client that is going
+//! to SEND gives the size of its messages as its own private data.
+
+use std::io::{self, BufRead, BufReader};
+use std::net::SocketAddr;
+use std::process::{self, Command, Stdio};
+use std::{env, thread};
+
+use anyhow::{Context, Result};
+use futures::TryStreamExt;
+use tokio_rdma::names::Directory;
+use tokio_rdma::{Access, Connection, Descriptor, Endpoint, Options, Request, SharedRegion};
+
+use crate::harness;
+
+/// Where the room for transfers starts.
+pub const DATA: usize = 4096;
+pub const LARGEST_TRANSFER: usize = 1 << 20;
+pub const LARGEST_MESSAGE: usize = 1 << 16;
+pub const MUTEX: &str = "mutex";
+pub const SPIN_LOCK: &str = "spin lock";
+pub const GUARDED: &str = "guarded";
+
+const MAGIC: &[u8] = b"bench1";
+const RECEIVES: u32 = 64;
+
+/// A server in a process of its own, which ends when this is dropped or this process ends.
+pub struct Child(process::Child);
+
+impl Child {
+    /// Gives its address too.
+    pub fn spawn() -> Result<(Self, String)> {
+        let mut command = Command::new(env::current_exe()?);
+        let command = command.arg("--child").stdin(Stdio::piped());
+        let mut child = Self(command.stdout(Stdio::piped()).spawn()?);
+        let mut line = String::new();
+        BufReader::new(child.0.stdout.as_mut().context("no pipe")?).read_line(&mut line)?;
+        let addr = line.trim().strip_prefix("listening on ");
+        Ok((child, addr.context("the server did not start")?.into()))
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        // This closes its standard input first.
+        let _ = self.0.wait();
+    }
+}
+
+pub async fn serve_parent() -> Result<()> {
+    thread::spawn(|| {
+        let _ = io::copy(&mut io::stdin(), &mut io::sink());
+        process::exit(0);
+    });
+    let endpoint = harness::endpoint()?;
+    let addr = SocketAddr::new(endpoint.local_ip()?, 0);
+    listen(&endpoint, &addr.to_string()).await
+}
+
+pub async fn serve(addr: &str) -> Result<()> {
+    let endpoint = harness::endpoint()?;
+    eprintln!("fabric: {}", endpoint.fabric());
+    listen(&endpoint, addr).await
+}
+
+async fn listen(endpoint: &Endpoint, addr: &str) -> Result<()> {
+    let mut listener = endpoint.listen(addr).await?;
+    let access = Access::ATOMIC | Access::READ | Access::WRITE;
+    let region = endpoint.share(DATA + LARGEST_TRANSFER, access)?;
+
+    let directory = Directory::new(endpoint)?;
+    directory.publish_lock(MUTEX).await?;
+    directory.publish_counter(SPIN_LOCK, 0).await?;
+    directory.publish_counter(GUARDED, 0).await?;
+    let named = endpoint.listen((listener.local_addr().ip(), 0)).await?;
+    let greeting = [MAGIC, &named.local_addr().port().to_be_bytes()].concat();
+    tokio::spawn(directory.serve(named));
+
+    println!("listening on {}", listener.local_addr());
+    while let Some(request) = listener.try_next().await? {
+        let options = Options::new().private_data(&*greeting);
+        // A client learns for itself why its connection has ended.
+        tokio::spawn(attend(request, options, region.clone()));
+    }
+    Ok(())
+}
+
+/// Answers an empty message with the number of those before it that were whole.
+async fn attend(request: Request, options: Options, region: SharedRegion) -> Result<()> {
+    let size = request.private_data().first_chunk().copied();
+    let size = size.map_or(0, u32::from_be_bytes) as usize;
+    if !(1..=LARGEST_MESSAGE).contains(&size) {
+        let connection = request.accept_with(&options).offer(&region).await?;
+        return Err(connection.closed().await.into());
+    }
+    let options = options.receive_pool(RECEIVES, size);
+    let connection = request.accept_with(&options).offer(&region).await?;
+    let mut whole = 0u64;
+    loop {
+        let message = connection.recv().await?;
+        if message.is_empty() {
+            connection.send_slice(&whole.to_be_bytes()).await?;
+        } else if message.len() == size && message.first_chunk::<4>() == message.last_chunk() {
+            whole += 1;
+        }
+    }
+}
+
+/// The settings of a connection that sends messages of `size` bytes, whose ends are alike.
+pub fn sender_options(size: usize) -> Options {
+    let options = Options::new().receive_pool(1, size_of::<u64>());
+    options.private_data((size as u32).to_be_bytes())
+}
+
+/// How many whole messages the server has had on `connection`.
+pub async fn messages_received(connection: &Connection) -> Result<u64> {
+    connection.send_slice(&[]).await?;
+    Ok(u64::from_be_bytes(connection.recv().await?[..].try_into()?))
+}
+
+pub fn directory_addr(connection: &Connection) -> Result<SocketAddr> {
+    let greeting = connection.private_data().get(Descriptor::SIZE..);
+    let port = greeting.and_then(|greeting| greeting.strip_prefix(MAGIC)?.first_chunk());
+    let port = port.context("the server is not `cargo bench --bench suite -- --serve ADDR`")?;
+    let mut addr = connection.peer_addr();
+    addr.set_port(u16::from_be_bytes(*port));
+    Ok(addr)
+}

@@ -1,0 +1,56 @@
+//! perftest's bandwidth programs, at their best.
+
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+
+use super::site::{self, Rate, Site};
+
+const PORT: u16 = 18515;
+
+/// The rate of `program` with `window` requests in flight: posted singly or as one chain, whichever
+/// is faster. It sleeps on events, or on a card spins if that is faster.
+pub fn rate(site: &Site, program: &str, window: u64, count: u64) -> Result<Rate> {
+    let singly = "--cq-mod=1".to_owned();
+    let chained = (window > 1).then(|| format!("--post_list={window} --cq-mod={window}"));
+    let mut settings = Vec::from_iter([singly].into_iter().chain(chained));
+    let spinning = settings.clone().into_iter().filter(|_| !site.emulated);
+    settings.iter_mut().for_each(|flags| *flags += " --events");
+    settings.extend(spinning);
+
+    Rate::best(settings.iter().map(|flags| {
+        let line = format!(
+            "{program} --rdma_cm --CPU-freq --ib-dev={} --port={PORT} --tx-depth={window} \
+             --iters={count} {flags}",
+            site.device
+        );
+        site::median(|| run(site, &line))
+    }))
+}
+
+fn run(site: &Site, line: &str) -> Result<Option<f64>> {
+    let _server = site.spawn(line)?;
+    wait_for_listener(site, line)?;
+    let Some(output) = site.run(&format!("{line} {}", site.ip))? else {
+        return Ok(None);
+    };
+    // The last column, under a heading that ends in its unit.
+    let mut lines = output.lines().skip_while(|line| !line.contains("[Mpps]"));
+    let figure = lines.nth(1).and_then(|line| line.split_whitespace().last());
+    let millions: Option<f64> = figure.and_then(|figure| figure.parse().ok());
+    let millions = millions.with_context(|| format!("`{line}` printed no rate:\n{output}"))?;
+    Ok(Some(millions * 1e6))
+}
+
+/// The server does not say when it is ready, and the client does not wait.
+fn wait_for_listener(site: &Site, line: &str) -> Result<()> {
+    for _ in 0..100 {
+        let ids = site.run("rdma resource show cm_id state LISTEN")?;
+        if ids.is_some_and(|ids| ids.contains(&format!(":{PORT} "))) {
+            return Ok(());
+        }
+        thread::sleep(Duration::from_millis(50));
+    }
+    bail!("`{line}` did not listen")
+}
