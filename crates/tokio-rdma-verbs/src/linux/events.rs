@@ -49,6 +49,11 @@ impl Control {
             return Ok(());
         };
         let mut event = translate(copy.event, status(copy.status, errno), greeting);
+        if matches!(event, CmEvent::AddrError { status } if status == -libc::ETIMEDOUT)
+            && entry.resolve_again()
+        {
+            return Ok(());
+        }
         match (&mut event, &entry.device) {
             (CmEvent::AddrResolved, None) => {
                 event = CmEvent::AddrError {

@@ -19,6 +19,7 @@ use super::error::Attempt;
 use super::lock;
 use super::mailbox::Mailbox;
 use super::queue_pair::{self, Attached};
+use super::resolve::Resolution;
 use super::sys::{self, Raw, api};
 
 const UNRESOLVED: &str = "the id has no device yet: resolve an address first";
@@ -47,6 +48,7 @@ pub(super) struct Entry {
     pub device: Option<Arc<VerbsDevice>>,
     pub port: u8,
     pub queue_pair: Option<Attached>,
+    pub resolution: Option<Resolution>,
     /// To be applied once the queue pair can send.
     rnr_timer: Option<u8>,
     shared: Weak<Shared>,
@@ -81,6 +83,7 @@ impl Control {
             device: None,
             port: 0,
             queue_pair: None,
+            resolution: None,
             rnr_timer: None,
             shared,
         };
@@ -227,7 +230,7 @@ fn private_data_len(attempt: Attempt, data: &[u8], limit: usize) -> Result<u8> {
     })
 }
 
-fn milliseconds(timeout: Duration) -> c_int {
+pub(super) fn milliseconds(timeout: Duration) -> c_int {
     timeout.as_millis().clamp(1, c_int::MAX as u128) as c_int
 }
 
@@ -320,12 +323,9 @@ impl CmId for Id {
         timeout: Duration,
     ) -> Pending<()> {
         self.call(move |entry| {
-            let (mut from, mut to) = (source.map(CAddress::new), CAddress::new(destination));
-            let from = from.as_mut().map_or(ptr::null_mut(), CAddress::as_mut_ptr);
-            let (id, timeout) = (entry.raw.get(), milliseconds(timeout));
-            // SAFETY: the id is alive, and the addresses outlive the call.
-            let status = unsafe { (api().rdma_resolve_addr)(id, from, to.as_mut_ptr(), timeout) };
-            sys::check(status).map_err(|os| Attempt::Resolve(source, destination).failed(os))
+            entry
+                .resolve(source, destination, timeout)
+                .map_err(|os| Attempt::Resolve(source, destination).failed(os))
         })
     }
 

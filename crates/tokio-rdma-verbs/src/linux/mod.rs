@@ -15,6 +15,7 @@ mod memory;
 mod ports;
 mod post;
 mod queue_pair;
+mod resolve;
 mod sys;
 
 use std::path::Path;
