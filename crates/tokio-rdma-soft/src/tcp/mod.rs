@@ -152,8 +152,8 @@ impl Carrier for Tcp {
     }
 
     fn bind(node: &Arc<Node<Self>>, state: &mut State<Self>, addr: SocketAddr) -> Result<()> {
-        let (socket, local) =
-            socket::bind(addr).map_err(|os| socket::explain(&format!("bind to {addr}"), os))?;
+        let (socket, local) = socket::bind(addr)
+            .map_err(|os| socket::explain(&format!("take TCP port {}", addr.port()), os))?;
         state.link.socket = Socket::Bound(socket);
         state.connection.local = Some(local);
         state.connection.device =

@@ -92,7 +92,7 @@ pub(super) fn explain(action: &str, os: io::Error) -> Error {
         ),
         (_, io::ErrorKind::AddrInUse) => (
             ErrorKind::AddrInUse,
-            "another program or listener has that TCP port; stop it, or choose another port",
+            "it is in use by another program or listener; stop that, or choose another port",
         ),
         (_, io::ErrorKind::AddrNotAvailable) => (
             ErrorKind::AddrNotAvailable,

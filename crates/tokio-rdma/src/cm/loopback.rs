@@ -73,7 +73,12 @@ impl Loopback {
             Err(explain::device_removed())
         };
         let (responder, requester) = try_join(accepting, connecting).await?;
-        tokio::spawn(async move { responder.closed().await });
+        // Not `responder.closed()`: with no keep-alive, a lost disconnect would keep it for ever.
+        let ended = requester.ended();
+        tokio::spawn(async move {
+            ended.await;
+            drop(responder);
+        });
         Ok(requester)
     }
 }

@@ -6,7 +6,9 @@ use std::sync::Arc;
 use futures::TryFutureExt;
 use futures::future::try_join;
 use tokio::sync::{OwnedSemaphorePermit, SetOnce};
-use tokio_rdma_device::{self as dev, CmId, Memory, QueuePairSpec, QueueSizes, Registration};
+use tokio_rdma_device::{
+    self as dev, CmId, Memory, Pending, QueuePair, QueuePairSpec, QueueSizes, Registration,
+};
 
 use crate::error::explain;
 use crate::memory::{Pool, Scope};
@@ -19,6 +21,8 @@ use crate::{Endpoint, Error, Options, Result, SharedRegion};
 const SEGMENTS: u32 = 8;
 /// Up to this many bytes travel inside their request, which saves the card a read of memory.
 const INLINE: u32 = 128;
+/// No device refuses a send queue of this depth for its size.
+const SAFE_DEPTH: u32 = 128;
 
 /// A queue pair with all that it needs. Dropping it tears all of that down, in order, without
 /// blocking and without a runtime.
@@ -34,6 +38,7 @@ pub(super) struct Link {
     pub(super) cause: Error,
     /// The pool of receives, and how many buffers it grows by.
     pool: Option<(Arc<Pool>, usize)>,
+    is_disconnected: bool,
     held: Option<Held>,
 }
 
@@ -71,17 +76,14 @@ impl Link {
             .domain()
             .register(Arc::clone(&memory), dev::Access::LOCAL_WRITE);
         let segments = SEGMENTS.min(device.max_segments);
-        let pair = id.create_queue_pair(QueuePairSpec {
-            domain: Arc::clone(scope.domain()),
-            completions: booking.completions(),
-            sizes: QueueSizes {
-                send: depth,
-                receive: receive_depth,
-                segments,
-                inline: INLINE,
-            },
-        });
-        let (cells, pair) = try_join(cells, pair).map_err(Error::from_device).await?;
+        let sizes = QueueSizes {
+            send: depth,
+            receive: receive_depth,
+            segments,
+            inline: INLINE,
+        };
+        let pair = create_pair(&**id, &scope, &booking, sizes);
+        let (cells, (pair, depth)) = try_join(cells, pair).map_err(Error::from_device).await?;
 
         let limits = SendLimits {
             depth,
@@ -121,6 +123,7 @@ impl Link {
             account: Arc::new(endpoint.0.ledger.open_account(&queue, &device.name)),
             closed: Arc::default(),
             cause: explain::closed(),
+            is_disconnected: false,
             held: Some(Held {
                 id: Arc::clone(id),
                 _cells: cells,
@@ -139,31 +142,79 @@ impl Link {
     }
 
     /// Posts receives from the pool, and enlarges the pool if it has none to give.
-    pub(super) async fn feed_receives(&self) -> Result<()> {
-        if let Some((pool, batch)) = &self.pool
-            && !self.queue.refill()
-        {
-            let grow = async {
-                let arena = pool.allocate(*batch, dev::Access::LOCAL_WRITE)?;
-                arena.register(&self.scope).await.map(|_| pool.add(arena))
-            };
-            grow.await
-                .map_err(|error| error.context("cannot get buffers to receive into"))?;
-            self.queue.refill();
+    pub(super) fn feed_receives(&self) -> impl Future<Output = Result<()>> + use<> {
+        let (pool, queue, scope) = (
+            self.pool.clone(),
+            Arc::clone(&self.queue),
+            Arc::clone(&self.scope),
+        );
+        let feed = async move {
+            if let Some((pool, batch)) = pool
+                && !queue.refill()
+            {
+                let arena = pool.allocate(batch, dev::Access::LOCAL_WRITE)?;
+                arena.register(&scope).await?;
+                pool.add(arena);
+                queue.refill();
+            }
+            Ok(())
+        };
+        feed.map_err(|error: Error| error.context("cannot get buffers to receive into"))
+    }
+
+    /// Like dropping it, but waits for the queue pair to stop before the last poll. Some cards
+    /// discard a destroyed pair's completions, which would lose a message that has been acknowledged.
+    pub(super) async fn end(mut self, cause: Error) {
+        self.cause = cause;
+        if let Some(disconnecting) = self.disconnect() {
+            drop(disconnecting.await);
         }
-        Ok(())
+    }
+
+    /// The first time, stops posting and disconnects. That fails, harmlessly, if the handshake
+    /// never got far enough.
+    fn disconnect(&mut self) -> Option<Pending<()>> {
+        let held = self
+            .held
+            .as_ref()
+            .filter(|_| !mem::replace(&mut self.is_disconnected, true))?;
+        // What has already completed is reported as such, and an earlier failure stays the cause.
+        self.queue.shard().reap_all();
+        self.queue.stop(self.cause.clone());
+        Some(held.id.disconnect())
+    }
+}
+
+/// Gives the queue pair and its send depth, which is halved for as long as the device refuses it:
+/// `max_qp_wr` holds only for the smallest requests, and no query gives the limit for ours.
+async fn create_pair(
+    id: &dyn CmId,
+    scope: &Scope,
+    booking: &Booking,
+    mut sizes: QueueSizes,
+) -> dev::Result<(Box<dyn QueuePair>, u32)> {
+    loop {
+        let (domain, completions) = (Arc::clone(scope.domain()), booking.completions());
+        match id
+            .create_queue_pair(QueuePairSpec {
+                domain,
+                completions,
+                sizes,
+            })
+            .await
+        {
+            Err(error) if error.kind == dev::ErrorKind::InvalidInput && sizes.send > SAFE_DEPTH => {
+                sizes.send /= 2;
+            }
+            created => return created.map(|pair| (pair, sizes.send)),
+        }
     }
 }
 
 impl Drop for Link {
     fn drop(&mut self) {
+        drop(self.disconnect());
         let Some(held) = self.held.take() else { return };
-        // What has already completed is reported as such, and an earlier failure stays the cause.
-        self.queue.shard().reap_all();
-        self.queue.stop(self.cause.clone());
-        // This fails, harmlessly, if the handshake never got that far.
-        drop(held.id.disconnect());
-
         let (queue, closed) = (Arc::clone(&self.queue), Arc::clone(&self.closed));
         let span = tracing::Span::current();
         self.queue.tear_down(move |destroyed| {

@@ -26,8 +26,7 @@ use crate::options::Receives;
 use crate::queue::{Queue, SendLimits};
 use crate::stats::Account;
 use crate::{
-    Batch, Buffer, Descriptor, Device, Error, ErrorKind, Outcome, RemoteRegion, Result,
-    SharedRegion, Stats,
+    Batch, Buffer, Descriptor, Device, Error, Outcome, RemoteRegion, Result, SharedRegion, Stats,
 };
 
 /// Stands in where a device does not give an address.
@@ -167,7 +166,8 @@ impl Connection {
 
     /// Waits until the connection has ended and the device has let go of it, and gives the cause.
     ///
-    /// That is of kind [`Closed`](ErrorKind::Closed) or [`Disconnected`](ErrorKind::Disconnected) if
+    /// That is of kind [`Closed`](crate::ErrorKind::Closed) or
+    /// [`Disconnected`](crate::ErrorKind::Disconnected) if
     /// this end or the peer closed it.
     ///
     /// # Cancel safety
@@ -180,6 +180,14 @@ impl Connection {
     /// Whether it has ended or begun to, so that any new operation fails.
     pub fn is_closed(&self) -> bool {
         !self.0.queue.is_open()
+    }
+
+    /// Like [`closed`](Self::closed), without keeping the connection open.
+    pub(crate) fn ended(&self) -> impl Future<Output = ()> + use<> {
+        let closed = Arc::clone(&self.0.closed);
+        async move {
+            closed.wait().await;
+        }
     }
 
     pub(crate) fn downgrade(&self) -> WeakConnection {
@@ -231,12 +239,6 @@ pub(crate) enum Failure {
 impl From<Error> for Failure {
     fn from(cause: Error) -> Self {
         Self::Refused(cause)
-    }
-}
-
-impl Error {
-    fn is_orderly_end(&self) -> bool {
-        matches!(self.kind(), ErrorKind::Closed | ErrorKind::Disconnected)
     }
 }
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::channel::oneshot;
+use futures::future::BoxFuture;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Ending;
@@ -14,7 +15,7 @@ use super::link::Link;
 use super::watchdog::{Verdict, Watchdog};
 use crate::error::explain;
 use crate::queue::Attention;
-use crate::{Error, ErrorKind, Options};
+use crate::{Error, ErrorKind, Options, Result};
 
 /// How long a flush waits for the event that explains it, which travels by another way.
 const EXPLANATION_DEADLINE: Duration = Duration::from_millis(200);
@@ -29,6 +30,7 @@ pub(super) struct Supervisor {
 enum Occasion {
     Ended(Result<Ending, oneshot::Canceled>),
     Queue(Attention),
+    Fed(Result<()>),
     Tick,
 }
 
@@ -45,20 +47,30 @@ impl Supervisor {
 
     /// If this is dropped with its runtime, the link tears itself down all the same.
     pub(super) async fn run(mut self) {
-        self.link.cause = self.watch().await;
+        let cause = self.watch().await;
         self.link.account.publish();
+        self.link.end(cause).await;
     }
 
     async fn watch(&mut self) -> Error {
         let mut timer = pin!(sleep(self.watchdog.tick()));
         let mut closing_since = None;
+        // Registering more receives can take long, and nothing else waits for it.
+        let mut feeding: Option<BoxFuture<'static, Result<()>>> = None;
         loop {
             let queue = &self.link.queue;
             let occasion = poll_fn(|cx| {
                 if let Poll::Ready(ending) = self.ended.poll_unpin(cx) {
                     return Poll::Ready(Occasion::Ended(ending));
                 }
-                if let Poll::Ready(attention) = queue.poll_attention(closing_since.is_some(), cx) {
+                if let Some(Poll::Ready(fed)) =
+                    feeding.as_mut().map(|feeding| feeding.poll_unpin(cx))
+                {
+                    return Poll::Ready(Occasion::Fed(fed));
+                }
+                if let Poll::Ready(attention) =
+                    queue.poll_attention(closing_since.is_some(), feeding.is_some(), cx)
+                {
                     return Poll::Ready(Occasion::Queue(attention));
                 }
                 timer.as_mut().poll(cx).map(|()| Occasion::Tick)
@@ -74,11 +86,14 @@ impl Supervisor {
                     };
                 }
                 Occasion::Queue(Attention::Starved) => {
-                    if let Err(cause) = Box::pin(self.link.feed_receives()).await {
-                        return cause;
-                    }
+                    feeding = Some(self.link.feed_receives().boxed());
                     continue;
                 }
+                Occasion::Fed(Ok(())) => {
+                    feeding = None;
+                    continue;
+                }
+                Occasion::Fed(Err(cause)) => return cause,
                 Occasion::Queue(Attention::Closing) => {
                     tracing::debug!("draining");
                     closing_since = Some(Instant::now());

@@ -24,6 +24,8 @@ pub struct Error(Arc<Details>);
 struct Details {
     kind: ErrorKind,
     outcome: Outcome,
+    /// One end closed the connection on purpose.
+    is_orderly_end: bool,
     message: String,
     reject_data: Option<Arc<[u8]>>,
     source: Option<Arc<dyn std::error::Error + Send + Sync>>,
@@ -119,6 +121,7 @@ impl Error {
         Self(Arc::new(Details {
             kind,
             outcome: Outcome::NotApplied,
+            is_orderly_end: false,
             message: message.into(),
             reject_data: None,
             source: None,
@@ -163,6 +166,14 @@ impl Error {
 
     pub(crate) fn with_reject_data(self, data: &[u8]) -> Self {
         self.edit(|details| details.reject_data = Some(data.into()))
+    }
+
+    fn into_orderly_end(self) -> Self {
+        self.edit(|details| details.is_orderly_end = true)
+    }
+
+    pub(crate) fn is_orderly_end(&self) -> bool {
+        self.0.is_orderly_end
     }
 
     /// Puts what was tried in front of the text.

@@ -20,6 +20,8 @@ mod wave;
 mod wire;
 mod wr_id;
 
+use std::mem;
+use std::panic::{self, AssertUnwindSafe};
 use std::task::Waker;
 
 use tokio_rdma_device::{Opcode, SendFlags};
@@ -104,10 +106,23 @@ impl Afterwards {
         }
     }
 
+    /// A waker or a buffer's owner that panics must not cost other operations their wake-up, or
+    /// other connections their driver. The panic hook has reported it by the time it is caught.
     #[inline]
     fn run(&mut self) {
-        self.wakers.drain(..).for_each(Waker::wake);
-        self.payloads.clear();
-        self.stale_payload = Payload::None;
+        for waker in self.wakers.drain(..) {
+            contain(|| waker.wake());
+        }
+        if !matches!(self.stale_payload, Payload::None) {
+            contain(|| drop(mem::take(&mut self.stale_payload)));
+            self.payloads
+                .drain(..)
+                .for_each(|payload| contain(|| drop(payload)));
+        }
     }
+}
+
+#[inline]
+fn contain(users_code: impl FnOnce()) {
+    drop(panic::catch_unwind(AssertUnwindSafe(users_code)));
 }

@@ -311,8 +311,13 @@ impl Queue {
         }
     }
 
-    /// Waits for work for the supervisor, which says whether it already knows of a close.
-    pub(crate) fn poll_attention(&self, closing: bool, cx: &mut Context<'_>) -> Poll<Attention> {
+    /// Waits for work for the supervisor, which says what it is attending to already.
+    pub(crate) fn poll_attention(
+        &self,
+        closing: bool,
+        feeding: bool,
+        cx: &mut Context<'_>,
+    ) -> Poll<Attention> {
         let mut state = self.state.lock();
         Poll::Ready(match state.phase {
             Phase::Stopped | Phase::Finished => Attention::Stopped {
@@ -320,7 +325,7 @@ impl Queue {
             },
             Phase::Draining if state.send.is_idle() => Attention::Drained,
             Phase::Draining if !closing => Attention::Closing,
-            _ if state.receive.is_starved() => Attention::Starved,
+            _ if !feeding && state.receive.is_starved() => Attention::Starved,
             _ => {
                 state.supervisor = Some(cx.waker().clone());
                 return Poll::Pending;

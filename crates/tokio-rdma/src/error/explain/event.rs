@@ -56,7 +56,8 @@ pub(crate) fn event(event: &CmEvent) -> Option<Error> {
         CmEvent::Disconnected { .. } => Error::new(
             Disconnected,
             "the peer closed the connection, or its process ended [RDMA_CM_EVENT_DISCONNECTED]",
-        ),
+        )
+        .into_orderly_end(),
         CmEvent::DeviceRemoval => device_removed(),
         CmEvent::Async(event) => return async_event(event),
         _ => return None,

@@ -28,7 +28,7 @@ pub(crate) fn unexplained_flush() -> Error {
 
 /// The cause of a connection that this end closed in good order.
 pub(crate) fn closed() -> Error {
-    Error::new(ErrorKind::Closed, "this end closed the connection")
+    Error::new(ErrorKind::Closed, "this end closed the connection").into_orderly_end()
 }
 
 /// The cause of a connection whose tasks have been dropped.

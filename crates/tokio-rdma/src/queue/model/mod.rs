@@ -279,7 +279,7 @@ fn the_supervisor_hears_when_a_closing_queue_has_drained() {
         assert!(add(&rig.queue, 1).now_or_never().is_none());
         rig.queue.close();
         assert_eq!(
-            block_on(poll_fn(|cx| rig.queue.poll_attention(true, cx))),
+            block_on(poll_fn(|cx| rig.queue.poll_attention(true, false, cx))),
             Attention::Drained
         );
         assert_eq!(rig.card.state().word, 1);
