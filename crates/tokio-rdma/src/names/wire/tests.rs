@@ -1,1 +1,138 @@
+use fastrand::Rng;
 
+use super::*;
+use crate::Access;
+
+fn entry(name: &str, kind: Kind) -> Entry {
+    let name = name.into();
+    Entry { name, kind }
+}
+
+fn requests() -> Vec<(Request, &'static [u8])> {
+    let open = |kind, id| {
+        let name = "é".into();
+        Request::Open { kind, id, name }
+    };
+    vec![
+        (
+            open(Kind::Counter, None),
+            b"\x01\x01\0\0\0\0\0\0\0\0\x02\xc3\xa9",
+        ),
+        (
+            open(Kind::Lock, Some(0x0102)),
+            b"\x01\x02\0\0\0\0\0\0\x01\x02\x02\xc3\xa9",
+        ),
+        (
+            open(Kind::Region, None),
+            b"\x01\x03\0\0\0\0\0\0\0\0\x02\xc3\xa9",
+        ),
+        (Request::List { after: "ab".into() }, b"\x02\x02ab"),
+        (Request::Close(vec![]), b"\x03\0\0"),
+        (
+            Request::Heard(vec![1, 0x0203]),
+            b"\x04\0\x02\0\0\0\0\0\0\0\x01\0\0\0\0\0\0\x02\x03",
+        ),
+    ]
+}
+
+fn replies() -> Vec<(Reply, &'static [u8])> {
+    let parts = vec![Descriptor::new(0x1048, 8, 0x0a0b, Access::ATOMIC)];
+    let entries = vec![entry("a", Kind::Counter), entry("bc", Kind::Lock)];
+    let nearby = vec![entry("r", Kind::Region)];
+    vec![
+        (Reply::Done, b"\x80"),
+        (
+            Reply::Opened { id: 7, parts },
+            b"\x81\0\0\0\0\0\0\0\x07\0\x01\0\0\0\0\0\0\x10\x48\0\0\0\0\0\0\0\x08\0\0\x0a\x0b\0\0\0\x08",
+        ),
+        (Reply::Page { more: true, entries }, b"\x82\x01\0\x02\x01\x01a\x02\x02bc"),
+        (Reply::Refused(Refusal::NotFound { total: 258, nearby }), b"\x83\0\0\x01\x02\0\x01\x03\x01r"),
+        (Reply::Refused(Refusal::WrongKind(Kind::Lock)), b"\x84\x02"),
+        (Reply::Refused(Refusal::Withdrawn), b"\x85"),
+        (Reply::Refused(Refusal::Failed("no".into())), b"\x86\x02no"),
+        (Reply::WithdrawalNotice(9), b"\xc0\0\0\0\0\0\0\0\x09"),
+    ]
+}
+
+#[test]
+fn the_handshake_is_fixed() {
+    assert_eq!(hello(), b"RDMANAME\0\x01\0\x01");
+    assert!(farewell().starts_with(&hello()));
+    let bytes = b"RDMANAME\0\x010123456789abcdef";
+    assert_eq!(welcome(*b"0123456789abcdef"), bytes);
+    assert_eq!(&read_welcome(bytes).unwrap(), b"0123456789abcdef");
+    assert!((0..bytes.len()).all(|len| read_welcome(&bytes[..len]).is_err()));
+    let later = read_welcome(b"RDMANAME\0\x020123456789abcdef");
+    assert_eq!(later.unwrap_err().kind(), ErrorKind::Unsupported);
+}
+
+#[test]
+fn each_message_is_fixed_may_grow_and_must_not_shrink() {
+    for (request, bytes) in requests() {
+        assert_eq!(request.encode(), bytes);
+        assert_eq!(
+            Request::decode(&[bytes, b"later"].concat()).unwrap(),
+            request
+        );
+        assert!((0..bytes.len()).all(|len| Request::decode(&bytes[..len]).is_err()));
+    }
+    for (reply, bytes) in replies() {
+        assert_eq!(reply.encode(), bytes);
+        assert_eq!(Reply::decode(&[bytes, b"later"].concat()).unwrap(), reply);
+        assert!((0..bytes.len()).all(|len| Reply::decode(&bytes[..len]).is_err()));
+    }
+}
+
+#[test]
+fn damaged_messages_are_refused_or_hold_no_more_than_was_sent() {
+    let samples = requests().into_iter().map(|(_, bytes)| bytes);
+    let samples: Vec<_> = samples
+        .chain(replies().into_iter().map(|(_, bytes)| bytes))
+        .collect();
+    let (mut random, mut accepted) = (Rng::with_seed(1), 0);
+    for _ in 0..50_000 {
+        let mut bytes = random.choice(&samples).unwrap().to_vec();
+        bytes.extend((0..random.usize(..40)).map(|_| random.u8(..4)));
+        for _ in 0..random.usize(..4) {
+            let (place, any) = (random.usize(..bytes.len()), random.u8(..));
+            bytes[place] = random.choice([0, 1, 0x1b, 0xff, any]).unwrap();
+        }
+        if let Ok(request) = Request::decode(&bytes) {
+            assert!(request.encode().len() <= bytes.len());
+            assert_eq!(Request::decode(&request.encode()).unwrap(), request);
+        }
+        match Reply::decode(&bytes) {
+            Ok(reply) => {
+                accepted += 1;
+                assert!(reply.encode().len() <= bytes.len());
+                assert_eq!(Reply::decode(&reply.encode()).unwrap(), reply);
+                if let Reply::Refused(refusal) = reply {
+                    let text = refusal.into_error("n", Kind::Lock).to_string();
+                    assert!(!text.contains(char::is_control), "{text:?}");
+                }
+            }
+            Err(error) => assert_eq!(error.kind(), ErrorKind::InvalidData),
+        }
+    }
+    assert!((10_000..40_000).contains(&accepted), "{accepted}");
+}
+
+#[test]
+fn the_longest_messages_fit() {
+    for len in 1..=255 {
+        let page = Reply::page(std::iter::repeat(entry(&"x".repeat(len), Kind::Lock)));
+        assert!(matches!(page, Reply::Page { more: true, .. }));
+        assert!((MAX_REPLY_LEN - len - 1..=MAX_REPLY_LEN).contains(&page.encode().len()));
+    }
+    assert!(Request::Close(vec![1; MAX_IDS]).encode().len() <= MAX_REQUEST_LEN);
+    let failed = |text: String| Reply::Refused(Refusal::Failed(text));
+    let cut = Reply::decode(&failed("é".repeat(200)).encode());
+    assert_eq!(cut.unwrap(), failed("é".repeat(127)));
+}
+
+#[test]
+fn an_error_shows_a_bounded_part_of_what_an_owner_says() {
+    let nearby = vec![entry(&"x".repeat(255), Kind::Lock); 15];
+    let error = Refusal::NotFound { total: 0, nearby }.into_error("n", Kind::Lock);
+    assert!(error.to_string().len() < 800, "{error}");
+}

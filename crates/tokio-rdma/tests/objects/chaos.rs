@@ -1,0 +1,228 @@
+//! Seeded runs in which clients crash, stall past their leases, cancel and are cut off.
+//!
+//! `TOKIO_RDMA_SEEDS=N` runs N seeds, and `TOKIO_RDMA_SEEDS=A..B` those from A to before B.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::env;
+use std::ops::Range;
+use std::sync::{Arc, Weak};
+
+use fastrand::Rng;
+use tokio::task::JoinHandle;
+use tokio::time::{advance, sleep, timeout};
+use tokio_rdma::sync::{Mutex, MutexGuard, Sequencer};
+use tokio_rdma::testing::Host;
+use tokio_rdma::{ErrorKind, Result};
+
+use crate::support::*;
+
+/// Where the turn wraps.
+const WRAP: u64 = 1 << 44;
+const LAST_ID: u64 = (1 << 63) - 1;
+
+fn seeds() -> Range<u64> {
+    let text = env::var("TOKIO_RDMA_SEEDS").unwrap_or_else(|_| "300".into());
+    let (start, end) = text.split_once("..").unwrap_or(("0", &text));
+    let number = |text: &str| text.parse().expect("TOKIO_RDMA_SEEDS is N or A..B");
+    number(start)..number(end)
+}
+
+/// How often each thing has happened in all runs, to show that they reach what they are meant to.
+static SEEN: std::sync::Mutex<BTreeMap<&str, u64>> = std::sync::Mutex::new(BTreeMap::new());
+
+fn saw(what: &'static str) {
+    *SEEN.lock().unwrap().entry(what).or_default() += 1;
+}
+
+/// Sees every grant and every id.
+#[derive(Default)]
+struct Judge {
+    guards: Vec<Weak<MutexGuard>>,
+    tokens: BTreeSet<u64>,
+    ids: BTreeSet<u64>,
+    /// Whether the faults have ended.
+    is_calm: bool,
+}
+
+type SharedJudge = Arc<std::sync::Mutex<Judge>>;
+
+impl Judge {
+    /// No lease is ever revived, so two that overlap do so at the later grant.
+    fn grant(&mut self, guard: &Arc<MutexGuard>) {
+        let token = guard.fencing_token();
+        assert!(self.tokens.insert(token), "the token {token} came twice");
+        if guard.is_held() {
+            let mut others = self.guards.iter().filter_map(Weak::upgrade);
+            assert!(!others.any(|other| other.is_held()), "two valid holders");
+            assert_eq!(self.tokens.last(), Some(&token), "a token fell");
+        }
+        self.guards.retain(|guard| guard.strong_count() > 0);
+        self.guards.push(Arc::downgrade(guard));
+    }
+}
+
+struct Worker {
+    mutex: Mutex,
+    ids: Sequencer,
+    judge: SharedJudge,
+    random: Rng,
+}
+
+impl Worker {
+    /// Works until the faults have ended, and must then get the lock twice more.
+    async fn run(mut self) {
+        while !self.judge.lock().unwrap().is_calm {
+            self.take_id().await;
+            let patience = ms(self.random.u64(0..150));
+            let acquired = match self.random.u8(0..4) {
+                0 => timeout(patience, self.mutex.try_lock()).await,
+                1 => (timeout(patience, self.mutex.lock()).await).map(|guard| guard.map(Some)),
+                _ => Ok(self.mutex.lock().await.map(Some)),
+            };
+            match acquired {
+                Ok(Ok(Some(guard))) => self.hold(guard).await,
+                Ok(Ok(None)) => saw("a busy lock"),
+                Ok(Err(_)) => saw("a failed acquire"),
+                Err(_) => saw("a cancelled acquire"),
+            }
+            sleep(ms(self.random.u64(1..60))).await;
+        }
+        // An operation from before the calm can still take the connection down.
+        sleep(ms(1000)).await;
+        for _ in 0..2 {
+            let guard = Arc::new(self.mutex.lock().await.unwrap());
+            self.judge.lock().unwrap().grant(&guard);
+        }
+    }
+
+    async fn hold(&mut self, guard: MutexGuard) {
+        let guard = Arc::new(guard);
+        self.judge.lock().unwrap().grant(&guard);
+        let longest = *self.random.choice(&[5, 5, 40, 400]).unwrap();
+        sleep(ms(self.random.u64(0..longest))).await;
+        let guard = Arc::into_inner(guard).unwrap();
+        saw(if guard.is_held() {
+            "a lease that held"
+        } else {
+            "a lost lease"
+        });
+        if self.random.bool() {
+            let _ = timeout(ms(self.random.u64(0..20)), guard.unlock()).await;
+        }
+    }
+
+    async fn take_id(&mut self) {
+        match timeout(ms(self.random.u64(0..50)), self.ids.next_id()).await {
+            Ok(Ok(id)) => {
+                assert!(
+                    (LAST_ID - 1000..=LAST_ID).contains(&id),
+                    "the id {id} has wrapped"
+                );
+                assert!(
+                    self.judge.lock().unwrap().ids.insert(id),
+                    "the id {id} came twice"
+                );
+                saw("an id");
+            }
+            Ok(Err(error)) if error.kind() == ErrorKind::ResourceExhausted => {
+                saw("the end of the ids")
+            }
+            Ok(Err(_)) | Err(_) => saw("a failed or cancelled id"),
+        }
+    }
+}
+
+/// A host with two workers that share its handles.
+struct Member {
+    host: Host,
+    workers: [JoinHandle<()>; 2],
+}
+
+async fn member(world: &World, judge: &SharedJudge, random: &mut Rng) -> Result<Member> {
+    let (host, client) = world.join().await?;
+    let mutex = client.open_lock("contested").await?;
+    let counter = client.open_counter("ids").await?;
+    let ids = match random.u64(0..8) {
+        0..3 => Sequencer::strict(counter).await?,
+        block => Sequencer::leased(counter, block).await?,
+    };
+    let workers = [(); 2].map(|()| {
+        let worker = Worker {
+            mutex: mutex.clone().with_lease(ms(random.u64(100..500))).unwrap(),
+            ids: ids.clone(),
+            judge: Arc::clone(judge),
+            random: random.fork(),
+        };
+        tokio::spawn(worker.run())
+    });
+    Ok(Member { host, workers })
+}
+
+async fn one_run(world: World) -> Result<()> {
+    let mut random = Rng::with_seed(world.network.seed());
+    let (network, directory) = (&world.network, &world.owner.directory);
+    directory
+        .publish_lock_from("contested", WRAP - random.u64(1..60))
+        .await?;
+    directory
+        .publish_counter("ids", LAST_ID - random.u64(100..300))
+        .await?;
+    let judge = SharedJudge::default();
+    let mut members = Vec::new();
+    for _ in 0..4 {
+        members.push(member(&world, &judge, &mut random).await?);
+    }
+
+    let mut crashed = Vec::new();
+    for _ in 0..20 {
+        sleep(ms(random.u64(0..300))).await;
+        let victim = random.usize(..members.len());
+        let host = &members[victim].host;
+        match random.u8(0..10) {
+            0 => network.partition(host, &world.host),
+            1 => host.lose_next_reply(),
+            2 => host.lose_next_request(),
+            // What it has decided on takes effect late, as if it had been paused just before posting.
+            3 => host.set_delay(ms(random.u64(1..220))),
+            // Every process stands still.
+            4 => advance(ms(random.u64(50..700))).await,
+            5 if members.len() > 2 => {
+                host.crash();
+                crashed.push(members.swap_remove(victim));
+            }
+            _ => {
+                network.heal(host, &world.host);
+                host.set_delay(ms(0));
+            }
+        }
+    }
+    for Member { host, .. } in &members {
+        network.heal(host, &world.host);
+        host.set_delay(ms(0));
+    }
+    // Long enough to use up the losses that are still armed.
+    sleep(ms(1000)).await;
+    judge.lock().unwrap().is_calm = true;
+
+    for worker in members.into_iter().flat_map(|member| member.workers) {
+        let ended = timeout(ms(20_000), worker).await;
+        ended.expect("a waiter was left behind").unwrap();
+    }
+    for worker in crashed.into_iter().flat_map(|member| member.workers) {
+        worker.abort();
+        assert!(worker.await.unwrap_err().is_cancelled());
+        saw("a crash");
+    }
+    if judge.lock().unwrap().tokens.last() > Some(&WRAP) {
+        saw("a wrap of the turn");
+    }
+    Ok(())
+}
+
+#[test]
+fn no_two_holders_no_falling_token_no_repeated_id_and_nobody_left_behind() {
+    simulate(seeds(), one_run);
+    let seen = SEEN.lock().unwrap();
+    println!("{seen:#?}");
+    assert!(seen.len() == 10 || seeds().count() < 100, "{seen:#?}");
+}

@@ -1,0 +1,88 @@
+//! Named handles under one fault at a time, on a simulated network.
+
+use futures::future::join_all;
+use tokio::time::{Instant, sleep};
+use tokio_rdma::sync::Sequencer;
+use tokio_rdma::{ErrorKind, Outcome};
+
+use crate::support::*;
+
+#[test]
+fn an_unknown_outcome_is_reported_and_never_replayed() {
+    simulate(0..20, async |world| {
+        let (host, client) = world.join().await?;
+        let orders = client.open_counter("orders").await?;
+        host.lose_next_reply();
+        assert_eq!(
+            orders.fetch_add(1).await.unwrap_err().outcome(),
+            Outcome::Unknown
+        );
+        assert_eq!(orders.fetch_add(10).await?, 1);
+        host.lose_next_request();
+        assert_eq!(
+            orders.fetch_add(100).await.unwrap_err().outcome(),
+            Outcome::Unknown
+        );
+        assert_eq!(orders.load().await?, 11);
+        Ok(())
+    });
+}
+
+#[test]
+fn an_owner_that_crashes_and_comes_back_is_not_counted_on() {
+    simulate(0..20, async |world| {
+        let (_, client) = world.join().await?;
+        let orders = client.open_counter("orders").await?;
+        let host = world.host.restart();
+        let owner = Owner::start_at(&host.endpoint(), world.owner.addr).await?;
+        assert_eq!(
+            orders.fetch_add(1).await.unwrap_err().outcome(),
+            Outcome::Unknown
+        );
+        assert_fails(orders.fetch_add(1).await, ErrorKind::OwnerRestarted, &[]);
+        assert_eq!(
+            owner.directory.open_counter("orders").await?.load().await?,
+            0
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn an_add_whose_future_was_dropped_never_lands_in_a_new_object() {
+    simulate(0..100, async |world| {
+        let directory = &world.owner.directory;
+        let (_, client) = world.join().await?;
+        for round in 0..6 {
+            let orders = match round % 2 {
+                0 => client.open_counter("orders").await?,
+                _ => directory.open_counter("orders").await?,
+            };
+            drop(start(orders.fetch_add(1)).await);
+            drop(orders);
+            directory.withdraw("orders").await?;
+            directory.publish_counter("orders", 0).await?;
+            sleep(ms(5)).await;
+            assert_eq!(directory.open_counter("orders").await?.load().await?, 0);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn all_who_wait_for_a_block_fail_together_and_recover() {
+    simulate(0..5, async |world| {
+        let (host, client) = world.join().await?;
+        let ids = Sequencer::leased(client.open_counter("orders").await?, 4).await?;
+        world.network.partition(&host, &world.host);
+        client.connection().closed().await;
+        let since = Instant::now();
+        for refused in join_all((0..20).map(|_| ids.next_id())).await {
+            assert_fails(refused, ErrorKind::TimedOut, &["new connection"]);
+        }
+        assert!(since.elapsed() < ms(10_100));
+        world.network.heal(&host, &world.host);
+        assert_eq!(ids.next_id().await?, 0);
+        Ok(())
+    });
+}

@@ -1,0 +1,214 @@
+//! The lock's order, cost and timing, on a simulated network with an exact clock.
+
+use std::time::Duration;
+
+use futures::future::try_join_all;
+use tokio::time::{Instant, advance, sleep, timeout};
+use tokio_rdma::names::Client;
+use tokio_rdma::sync::Mutex;
+use tokio_rdma::testing::Host;
+use tokio_rdma::{ErrorKind, Result};
+
+use crate::support::*;
+
+async fn contender(world: &World, lease: Duration) -> Result<(Host, Client, Mutex)> {
+    let (host, client) = world.join().await?;
+    let mutex = client.open_lock("ledger").await?.with_lease(lease)?;
+    Ok((host, client, mutex))
+}
+
+#[track_caller]
+fn assert_took(since: Instant, least: u64, most: u64) {
+    let took = since.elapsed();
+    assert!((ms(least)..=ms(most)).contains(&took), "{took:?}");
+}
+
+#[test]
+fn an_uncontended_acquire_is_one_round_trip() {
+    simulate(0..10, async |world| {
+        let (host, _, one) = contender(&world, ms(1000)).await?;
+        let (_, _, other) = contender(&world, ms(300)).await?;
+        host.set_delay(ms(20));
+        for _ in 0..3 {
+            other.lock().await?.unlock().await?;
+            let since = Instant::now();
+            let guard = one.lock().await?;
+            assert_took(since, 20, 29);
+            guard.unlock().await?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn grants_follow_the_order_of_arrival() {
+    simulate(0..20, async |world| {
+        let first = contender(&world, ms(200)).await?.2.lock().await?;
+        let order = world.owner.directory.open_counter("orders").await?;
+        let mut waiters = Vec::new();
+        for lease in [5000, 100, 730, 100, 60_000, 250] {
+            let (mutex, order) = (contender(&world, ms(lease)).await?.2, order.clone());
+            waiters.push(tokio::spawn(async move {
+                let _guard = mutex.lock().await?;
+                sleep(ms(300)).await;
+                order.fetch_add(1).await
+            }));
+            sleep(ms(5)).await;
+        }
+        drop(first);
+        let places = try_join_all(waiters).await.unwrap();
+        assert_eq!(
+            places.into_iter().collect::<Result<Vec<_>>>()?,
+            [0, 1, 2, 3, 4, 5]
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn a_live_holder_keeps_the_lock_and_waiting_is_cheap() {
+    simulate(0..3, async |world| {
+        let guard = contender(&world, ms(100)).await?.2.lock().await?;
+        let (_, client, mutex) = contender(&world, ms(100)).await?;
+        let tasks = (0..50).map(|_| mutex.lock());
+        assert!(timeout(ms(10_000), try_join_all(tasks)).await.is_err());
+        assert!(guard.is_held());
+        let operations = client.connection().stats().operations;
+        assert!(operations < 800, "{operations}");
+
+        // The fifty tasks took one ticket between them.
+        let token = guard.fencing_token();
+        guard.unlock().await?;
+        assert_eq!(mutex.lock().await?.fencing_token(), token + 2);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_dead_holder_gets_its_own_lease_whatever_the_waiters_is() {
+    for (holders, waiters) in [(5000, 100), (100, 60_000)] {
+        simulate(0..5, async move |world| {
+            let (host, _, holder) = contender(&world, ms(holders)).await?;
+            let (_, _, waiter) = contender(&world, ms(waiters)).await?;
+            let dead = holder.lock().await?;
+            host.crash();
+            let since = Instant::now();
+            let (guard, loss) = tokio::join!(waiter.lock(), async {
+                let loss = dead.lost().await;
+                assert_took(since, holders - 10, holders + 1);
+                loss
+            });
+            assert_took(since, holders + holders / 16, holders + holders / 16 + 40);
+            assert_error(&loss, ErrorKind::LeaseLost, &["ran out"]);
+            assert!(guard?.fencing_token() > dead.fencing_token());
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn dead_waiters_cost_their_leases_and_the_living_keep_their_order() {
+    simulate(0..10, async |world| {
+        let first = contender(&world, ms(1000)).await?.2.lock().await?;
+        let mut living = Vec::new();
+        for dies in [true, true, false, true, false] {
+            let (host, _, mutex) = contender(&world, ms(if dies { 400 } else { 100 })).await?;
+            let waiting =
+                tokio::spawn(async move { Some(mutex.lock().await.ok()?.fencing_token()) });
+            sleep(ms(5)).await;
+            match dies {
+                true => host.crash(),
+                false => living.push(waiting),
+            }
+        }
+        let (token, since) = (first.fencing_token(), Instant::now());
+        drop(first);
+        let tokens = try_join_all(living).await.unwrap();
+        assert_eq!(tokens, [Some(token + 18), Some(token + 23)]);
+        assert_took(since, 1200, 1400);
+        Ok(())
+    });
+}
+
+#[test]
+fn try_lock_alone_gets_past_a_dead_holder_and_never_a_live_one() {
+    simulate(0..5, async |world| {
+        let (host, _, holder) = contender(&world, ms(1000)).await?;
+        let (_, _, trier) = contender(&world, ms(100)).await?;
+        // Time during which the lock was free does not count against its next holder.
+        trier.try_lock().await?.unwrap().unlock().await?;
+        sleep(ms(5000)).await;
+        let guard = holder.lock().await?;
+        for _ in 0..40 {
+            assert!(trier.try_lock().await?.is_none());
+            sleep(ms(150)).await;
+        }
+        host.crash();
+        let since = Instant::now();
+        until(|| async { trier.try_lock().await.unwrap().is_some() }).await;
+        assert!(!guard.is_held());
+        assert_took(since, 660, 1100);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_holder_and_a_waiter_ride_out_a_lost_connection() {
+    simulate(0..10, async |world| {
+        let (holder_host, holder_client, holder) = contender(&world, ms(60_000)).await?;
+        let (waiter_host, _, waiter) = contender(&world, ms(1000)).await?;
+        let guard = holder.lock().await?;
+        let waiting = tokio::spawn(async move { waiter.lock().await });
+        sleep(ms(10)).await;
+        waiter_host.lose_next_reply();
+
+        let old = holder_client.connection();
+        world.network.partition(&holder_host, &world.host);
+        sleep(ms(25_000)).await;
+        world.network.heal(&holder_host, &world.host);
+        sleep(ms(50_000)).await;
+        assert!(old.is_closed() && guard.is_held());
+
+        let token = guard.fencing_token();
+        guard.unlock().await?;
+        assert_eq!(waiting.await.unwrap()?.fencing_token(), token + 600);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_waiter_that_sleeps_through_a_wrap_of_the_turn_takes_a_new_ticket() {
+    simulate(0..5, async |world| {
+        let guard = contender(&world, ms(100)).await?.2.lock().await?;
+        let (_, _, waiter) = contender(&world, ms(100)).await?;
+        let waiting = tokio::spawn(async move { waiter.lock().await });
+        sleep(ms(200)).await;
+
+        // As if 2^44 units of tickets had come and gone, which leaves the turn as it was.
+        let raw = world.owner.raw_client().await?;
+        let tickets = raw.0.remote_region(raw.open(2, "ledger").await?.1)?;
+        tickets.atomic_u64(0)?.fetch_add(1 << 44).await?;
+        advance(ms(120_000)).await;
+        assert!(waiting.await.unwrap()?.fencing_token() > 1 << 44);
+        assert!(!guard.is_held());
+        Ok(())
+    });
+}
+
+#[test]
+fn a_lease_shorter_than_two_round_trips_is_refused_and_wedges_nobody() {
+    simulate(0..5, async |world| {
+        let (host, _, slow) = contender(&world, ms(100)).await?;
+        host.set_delay(ms(60));
+        assert_fails(slow.lock().await, ErrorKind::TimedOut, &["with_lease"]);
+        assert!(
+            contender(&world, ms(100))
+                .await?
+                .2
+                .try_lock()
+                .await?
+                .is_some()
+        );
+        Ok(())
+    });
+}

@@ -1,0 +1,202 @@
+//! An owner, a client that speaks the format by hand, and ways to run a test.
+
+use std::env;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use tokio::runtime::Builder;
+use tokio::task::JoinHandle;
+use tokio::time::sleep;
+use tokio_rdma::names::{Client, Directory};
+use tokio_rdma::{Connection, Descriptor, Endpoint, ErrorKind, Fabric, Options, Result};
+
+pub use crate::common::*;
+
+/// The lease of tests that wait for one to run out, in real time on a machine that may be busy.
+pub const SHORT_LEASE: Duration = Duration::from_secs(2);
+
+pub const HELLO: &[u8] = b"RDMANAME\0\x01\0\x01";
+
+pub const fn ms(millis: u64) -> Duration {
+    Duration::from_millis(millis)
+}
+
+pub fn run(test: impl Future<Output = Result<()>> + Send + 'static) {
+    run_on(Builder::new_current_thread(), test);
+}
+
+pub fn run_on_threads(test: impl Future<Output = Result<()>> + Send + 'static) {
+    let mut builder = Builder::new_multi_thread();
+    builder.worker_threads(2);
+    run_on(builder, test);
+}
+
+fn run_on(mut builder: Builder, test: impl Future<Output = Result<()>> + Send + 'static) {
+    let runtime = builder.enable_all().build().unwrap();
+    within(DEADLINE, move || runtime.block_on(test).unwrap());
+}
+
+pub fn endpoint() -> Endpoint {
+    let fabric = env::var("TOKIO_RDMA_FABRIC").map_or(Fabric::Soft, |name| name.parse().unwrap());
+    Endpoint::builder().fabric(fabric).build().unwrap()
+}
+
+/// Waits for what another task or host does in the background.
+pub async fn until<F: Future<Output = bool>>(mut condition: impl FnMut() -> F) {
+    while !condition().await {
+        sleep(ms(2)).await;
+    }
+}
+
+/// A directory with the counter "orders" and the lock "ledger", served until this is dropped.
+pub struct Owner {
+    pub endpoint: Endpoint,
+    pub directory: Directory,
+    pub addr: SocketAddr,
+    serving: JoinHandle<Result<()>>,
+}
+
+impl Owner {
+    pub async fn start() -> Result<Self> {
+        let endpoint = endpoint();
+        Self::start_at(&endpoint, (endpoint.local_ip()?, 0).into()).await
+    }
+
+    pub async fn start_at(endpoint: &Endpoint, addr: SocketAddr) -> Result<Self> {
+        let directory = Directory::new(endpoint)?;
+        directory.publish_counter("orders", 0).await?;
+        directory.publish_lock("ledger").await?;
+        Self::serve(endpoint, directory, addr).await
+    }
+
+    /// Waits for the port, if an earlier listener is still letting go of it.
+    pub async fn serve(
+        endpoint: &Endpoint,
+        directory: Directory,
+        addr: SocketAddr,
+    ) -> Result<Self> {
+        let listener = loop {
+            match endpoint.listen(addr).await {
+                Err(error) if error.kind() == ErrorKind::AddrInUse => sleep(ms(10)).await,
+                listener => break listener?,
+            }
+        };
+        Ok(Self {
+            endpoint: endpoint.clone(),
+            addr: listener.local_addr(),
+            serving: tokio::spawn(directory.serve(listener)),
+            directory,
+        })
+    }
+
+    pub async fn client(&self) -> Result<Client> {
+        Client::connect(&self.endpoint, self.addr).await
+    }
+
+    pub async fn reconnecting_client(&self) -> Result<Client> {
+        let builder = Client::builder(&self.endpoint).timeout(DEADLINE);
+        builder.reconnect(true).connect(self.addr).await
+    }
+
+    /// A client that sends only what the test tells it to.
+    pub async fn raw_client(&self) -> Result<RawClient> {
+        let options = Options::new().private_data(HELLO).receive_pool(2, 4096);
+        Ok(RawClient(
+            self.endpoint.connect_with(self.addr, &options).await?,
+        ))
+    }
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        self.serving.abort();
+    }
+}
+
+pub struct RawClient(pub Connection);
+
+impl RawClient {
+    pub async fn ask(&self, request: &[u8]) -> Result<Vec<u8>> {
+        self.0.send_slice(request).await?;
+        Ok(self.0.recv().await?.to_vec())
+    }
+
+    /// The id and the first part of an object of the kind with this code.
+    pub async fn open(&self, kind: u8, name: &str) -> Result<([u8; 8], Descriptor)> {
+        let request = [
+            &[1, kind][..],
+            &[0; 8],
+            &[name.len() as u8],
+            name.as_bytes(),
+        ];
+        let reply = self.ask(&request.concat()).await?;
+        assert_eq!(reply[0], 0x81, "{reply:?}");
+        let id = reply[1..9].try_into().unwrap();
+        Ok((id, Descriptor::from_bytes(&reply[11..])?))
+    }
+
+    /// Where the counter `name` is. It keeps no hold on it.
+    pub async fn locate(&self, name: &str) -> Result<Descriptor> {
+        let (id, word) = self.open(1, name).await?;
+        assert_eq!(self.ask(&[&[3, 0, 1][..], &id].concat()).await?, [0x80]);
+        Ok(word)
+    }
+}
+
+#[cfg(feature = "testing")]
+pub use simulated::*;
+
+#[cfg(feature = "testing")]
+mod simulated {
+    use tokio::time::timeout;
+    use tokio_rdma::testing::{Host, Network};
+
+    use super::*;
+
+    /// A simulated network with an owner on it.
+    pub struct World {
+        pub network: Network,
+        pub host: Host,
+        pub owner: Owner,
+    }
+
+    impl World {
+        /// A reconnecting client on a new host, which finds a dead link within 300 ms.
+        pub async fn join(&self) -> Result<(Host, Client)> {
+            let host = self.network.host();
+            let options = Options::new().ack_timeout(ms(30)).connect_timeout(ms(500));
+            let builder = Client::builder(&host.endpoint()).options(options);
+            Ok((
+                host,
+                builder.reconnect(true).connect(self.owner.addr).await?,
+            ))
+        }
+    }
+
+    /// Runs `test` once for each seed, on a paused clock.
+    pub fn simulate(
+        seeds: impl IntoIterator<Item = u64> + Send + 'static,
+        test: impl AsyncFn(World) -> Result<()> + Send + Sync + Clone + 'static,
+    ) {
+        for seed in seeds {
+            let test = test.clone();
+            within(DEADLINE, move || {
+                let mut builder = Builder::new_current_thread();
+                let runtime = builder.enable_all().start_paused(true).build().unwrap();
+                runtime.block_on(async {
+                    let network = Network::new(seed);
+                    let host = network.host();
+                    let addr = (host.ip(), 7471).into();
+                    let owner = Owner::start_at(&host.endpoint(), addr).await.unwrap();
+                    let world = World {
+                        network: network.clone(),
+                        host,
+                        owner,
+                    };
+                    let ended = timeout(Duration::from_secs(600), test(world)).await;
+                    ended.expect("something waits for ever").unwrap();
+                });
+            });
+        }
+    }
+}

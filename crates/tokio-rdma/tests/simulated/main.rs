@@ -1,0 +1,15 @@
+//! The public API on the test kit, with a paused clock: every time here is virtual and exact.
+
+#[path = "../common/mod.rs"]
+mod common;
+mod support;
+
+mod deadlines;
+mod events;
+mod failures;
+mod fault_runs;
+mod history;
+mod ordering;
+mod posting;
+mod profiles;
+mod protection;
