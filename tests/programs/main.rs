@@ -1,6 +1,8 @@
 //! The examples' command lines, output, signals and exit statuses, on the fabric that
 //! `TOKIO_RDMA_FABRIC` names (`soft` unless set).
 
+mod tutorials;
+
 use std::env;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::process::Command;
