@@ -9,8 +9,10 @@ mod instructions;
 mod loom;
 mod package;
 mod process;
+mod soak;
 mod suite;
 mod test;
+mod valgrind;
 mod vm;
 
 use std::env;
@@ -25,11 +27,15 @@ const TASKS: &[Task] = &[
     ("test", test::HELP, test::main),
     ("vm", vm::HELP, vm::main),
     ("loom", loom::HELP, loom::main),
+    ("valgrind", valgrind::HELP, valgrind::main),
+    ("soak", soak::HELP, soak::main),
     ("run-suites", suite::HELP, suite::main),
     ("bindings", bindings::HELP, bindings::main),
     ("api", api::HELP, api::main),
     ("package", package::HELP, package::main),
+    ("bench", compare::bench::HELP, compare::bench::main),
     ("compare", compare::HELP, compare::main),
+    ("interop", compare::interop::HELP, compare::interop::main),
     ("instructions", instructions::HELP, instructions::main),
 ];
 
@@ -39,7 +45,7 @@ fn main() -> ExitCode {
     let Some((_, help, run)) = TASKS.iter().find(|task| task.0 == name) else {
         eprintln!("usage: cargo xtask COMMAND [--help]\n");
         for (name, help, _) in TASKS {
-            eprintln!("  {name:12}{}", help.lines().next().unwrap_or_default());
+            eprintln!("  {name:14}{}", help.lines().next().unwrap_or_default());
         }
         let asked = matches!(name, "help" | "--help" | "-h");
         return ExitCode::from(if asked { 0 } else { 2 });

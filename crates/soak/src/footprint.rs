@@ -1,0 +1,89 @@
+//! What this process holds between rounds, and whether that grows.
+#![expect(unsafe_code, reason = "a global allocator that counts")]
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::{fmt, fs};
+
+use anyhow::{Result, ensure};
+
+/// A third to warm up, and two thirds to compare.
+pub const FEWEST_SAMPLES: usize = 6;
+
+static HEAP: AtomicUsize = AtomicUsize::new(0);
+
+struct Counting;
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+// SAFETY: each call goes to the system's allocator unchanged, and counting allocates nothing.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        HEAP.fetch_add(layout.size(), Relaxed);
+        // SAFETY: the caller's promises are those that `System` needs.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, ptr: *mut u8, layout: Layout) {
+        HEAP.fetch_sub(layout.size(), Relaxed);
+        // SAFETY: `ptr` came from `System`, with this layout.
+        unsafe { System.dealloc(ptr, layout) }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Footprint {
+    descriptors: usize,
+    heap_kib: usize,
+    /// This also has the C libraries' memory, and mappings.
+    resident_kib: usize,
+}
+
+impl Footprint {
+    pub fn measure() -> Result<Self> {
+        let status = fs::read_to_string("/proc/self/status")?;
+        let resident = status
+            .lines()
+            .find_map(|line| line.strip_prefix("RssAnon:")?.strip_suffix("kB"));
+        Ok(Self {
+            descriptors: fs::read_dir("/proc/self/fd")?.count(),
+            heap_kib: HEAP.load(Relaxed) / 1024,
+            resident_kib: resident.unwrap_or_default().trim().parse()?,
+        })
+    }
+}
+
+impl fmt::Display for Footprint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self {
+            descriptors,
+            heap_kib,
+            resident_kib,
+        } = self;
+        write!(
+            f,
+            "{descriptors} descriptors, {heap_kib} KiB of heap, {resident_kib} KiB resident"
+        )
+    }
+}
+
+/// Compares the least of the last third of `samples` with the least of the middle one. The least,
+/// because a sample can catch a teardown that is still under way.
+pub fn check_growth(samples: &[Footprint]) -> Result<()> {
+    let third = samples.len() / 3;
+    let (middle, last) = (
+        &samples[third..2 * third],
+        &samples[samples.len() - third..],
+    );
+    let check = |what: &str, slack: usize, of: fn(&Footprint) -> usize| {
+        let [before, after] = [middle, last].map(|part| part.iter().map(of).min().unwrap_or(0));
+        println!("{what}: {before} in the middle third of the run, {after} in the last");
+        ensure!(after <= before + slack, "{what} grew by more than {slack}");
+        Ok(())
+    };
+    check("descriptors", 0, |sample| sample.descriptors)?;
+    check("KiB of heap", 64, |sample| sample.heap_kib)?;
+    check("KiB resident", 8192, |sample| sample.resident_kib)
+}

@@ -1,0 +1,188 @@
+//! Mixed, verified load with faults. `cargo xtask soak` runs it.
+//!
+//! Two processes, this one and a child, are each a server and the other's client. This one lives
+//! for the whole run, and is watched for growth. The child is killed and replaced in every round.
+
+mod faults;
+mod footprint;
+mod load;
+mod server;
+mod tally;
+
+use std::io::{BufRead, BufReader, Read};
+use std::net::{IpAddr, SocketAddr};
+use std::process::{self, Child, Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, io, thread};
+
+use anyhow::{Context, Result, bail, ensure};
+use futures::future::{FutureExt, try_join_all};
+use tokio::task::spawn_blocking;
+use tokio::time::{sleep, timeout};
+use tokio_rdma::{Endpoint, Options, Polling};
+
+use crate::faults::Network;
+use crate::footprint::Footprint;
+use crate::load::Load;
+use crate::server::Server;
+use crate::tally::{Count, TALLY};
+
+/// How many connections each load keeps open.
+const LANES: usize = 2;
+/// Far longer than any deadline of the library.
+const HANG: Duration = Duration::from_secs(120);
+
+const USAGE: &str = "usage: soak SECONDS IP CHILD_IP [--netem INTERFACE...]";
+
+#[tokio::main(worker_threads = 2)]
+async fn main() -> Result<()> {
+    // A panic in a task is a finding too.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        process::exit(101);
+    }));
+    let args: Vec<String> = env::args().skip(1).collect();
+    let args: Vec<&str> = args.iter().map(String::as_str).collect();
+    let (seconds, ip, child_ip, interfaces) = match args[..] {
+        ["child", ip, parent] => return child(ip.parse()?, parent.parse()?).await,
+        [seconds, ip, child_ip] => (seconds, ip, child_ip, &[][..]),
+        [seconds, ip, child_ip, "--netem", ref interfaces @ ..] => {
+            (seconds, ip, child_ip, interfaces)
+        }
+        _ => bail!(USAGE),
+    };
+    let length = Duration::from_secs(seconds.parse().context(USAGE)?);
+    parent(
+        length,
+        ip.parse()?,
+        child_ip.parse()?,
+        Network::new(interfaces).await?,
+    )
+    .await
+}
+
+fn endpoint(ip: IpAddr, polling: Polling) -> Result<Endpoint> {
+    let options = Options::new()
+        .source(ip)
+        .receive_pool(8, load::LONGEST_MESSAGE);
+    Ok(Endpoint::builder()
+        .options(options)
+        .polling(polling)
+        .build()?)
+}
+
+async fn child(ip: IpAddr, parent: SocketAddr) -> Result<()> {
+    // Standard input ends when the parent does.
+    thread::spawn(|| {
+        let _ = io::stdin().read(&mut [0]);
+        process::exit(0);
+    });
+    let endpoint = endpoint(ip, Polling::Events)?;
+    let server = Server::start(&endpoint).await?;
+    println!("{}", server.addr);
+    Load::new(&endpoint, parent, load::CHILD_WORD, 0)
+        .run(LANES)
+        .await
+}
+
+/// A child, which is killed when this is dropped.
+struct Peer(Child);
+
+impl Peer {
+    /// Starts a child that loads `target`, and gives its own server's address.
+    fn start(ip: IpAddr, target: SocketAddr) -> Result<(Self, SocketAddr)> {
+        let mut command = Command::new(env::current_exe()?);
+        command.args(["child", &ip.to_string(), &target.to_string()]);
+        let mut peer = Self(
+            command
+                .stdin(Stdio::piped())
+                .stdout(Stdio::piped())
+                .spawn()?,
+        );
+        let line = BufReader::new(peer.0.stdout.take().context("no pipe")?)
+            .lines()
+            .next();
+        Ok((
+            peer,
+            line.context("the child ended before it listened")??
+                .parse()?,
+        ))
+    }
+
+    fn kill(mut self) -> Result<()> {
+        ensure!(self.0.try_wait()?.is_none(), "the child has failed");
+        TALLY.add(Count::Kills, 1);
+        Ok(())
+    }
+}
+
+impl Drop for Peer {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+async fn parent(length: Duration, ip: IpAddr, child_ip: IpAddr, network: Network) -> Result<()> {
+    let endpoint = endpoint(ip, Polling::Adaptive)?;
+    let server = Server::start(&endpoint).await?;
+    // This keeps the completion queues and their pools alive from round to round, as a service
+    // would, and has to come through every fault of the others.
+    let resident = endpoint
+        .connect(server.addr)
+        .await?
+        .offered_region()?
+        .atomic_u64(load::PARENT_WORD)?;
+    let (began, mut footprints, mut total) = (Instant::now(), Vec::new(), 0);
+    while began.elapsed() < length || footprints.len() < footprint::FEWEST_SAMPLES {
+        let own = Load::new(&endpoint, server.addr, load::PARENT_WORD, total).without_faults();
+        let one_round = async {
+            round(&endpoint, &own, child_ip, &network).await?;
+            // The resident's two ends.
+            while endpoint.connection_count() > 2 {
+                sleep(Duration::from_millis(10)).await;
+            }
+            own.check_total(resident.load().await.context("the resident connection")?)
+        };
+        total = timeout(HANG, one_round).await.context("a round hangs")??;
+        drop(own);
+
+        let footprint = Footprint::measure()?;
+        footprints.push(footprint);
+        println!(
+            "{:4} s: {footprint}, {} operations",
+            began.elapsed().as_secs(),
+            endpoint.stats().operations
+        );
+    }
+    println!(
+        "\nOn {}, in the process that lived throughout:\n{TALLY}",
+        resident.connection().device().name()
+    );
+    println!(
+        "errors by kind: {:?}",
+        endpoint.stats().errors().collect::<Vec<_>>()
+    );
+    TALLY.check_coverage()?;
+    footprint::check_growth(&footprints)
+}
+
+/// A few seconds of load both ways, through the death of the child and a while past it.
+async fn round(endpoint: &Endpoint, own: &Load, child_ip: IpAddr, network: &Network) -> Result<()> {
+    let target = own.target();
+    let (peer, addr) = spawn_blocking(move || Peer::start(child_ip, target)).await??;
+    let other = Load::new(endpoint, addr, load::PARENT_WORD, 0);
+    let faults = async {
+        network
+            .misbehave(Duration::from_millis(fastrand::u64(2000..6000)))
+            .await?;
+        peer.kill()?;
+        sleep(Duration::from_millis(500)).await;
+        own.stop();
+        other.stop();
+        Ok(())
+    };
+    try_join_all([own.run(1).boxed(), other.run(LANES).boxed(), faults.boxed()])
+        .await
+        .map(drop)
+}
