@@ -2,8 +2,8 @@
 
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
-use std::sync::Mutex;
-use std::task::Poll;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, Wake, Waker};
 
 use futures::StreamExt;
 use tokio_rdma::{Access, Buffer, Options, Result};
@@ -257,6 +257,31 @@ fn a_handshake_can_be_dropped_anywhere_at_either_end() {
         );
         drop(client);
         until(|| clients.connection_count() + owner.connection_count() == 0).await;
+        Ok(())
+    });
+}
+
+#[test]
+fn a_waker_that_panics_costs_no_other_operation_its_result() {
+    struct Panics;
+    impl Wake for Panics {
+        fn wake(self: Arc<Self>) {
+            panic!("this waker panics on purpose");
+        }
+    }
+    run(async {
+        let pair = stallable_pair(8).await?;
+        let word = pair.word();
+        let stalled = start(pair.client.send_slice(b"stall")).await;
+        let (mut first, waker) = (pin!(word.fetch_add(1)), Waker::from(Arc::new(Panics)));
+        let polled = first.as_mut().poll(&mut Context::from_waker(&waker));
+        assert!(polled.is_pending());
+        let second = start(word.fetch_add(1)).await;
+
+        release(&pair).await?;
+        stalled.await?;
+        assert_eq!((second.await?, first.await?), (1, 0));
+        assert_eq!(word.load().await?, 2);
         Ok(())
     });
 }

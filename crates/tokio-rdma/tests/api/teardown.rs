@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use futures::StreamExt;
 use futures::future::{join_all, try_join_all};
 use tokio_rdma::{Access, Buffer, Options, Outcome};
 
@@ -182,6 +183,11 @@ fn handles_that_outlive_their_runtime_fail_with_the_reason() {
                 let causes = [pair.client.closed().await, pair.server.closed().await];
                 let blamed = |cause: &tokio_rdma::Error| cause.to_string().contains("runtime");
                 assert!(causes.iter().any(blamed), "{causes:?}");
+                // Nobody closed it on purpose, so a reader must not take this for the end of input.
+                for (end, cause) in [&pair.client, &pair.server].into_iter().zip(&causes) {
+                    assert_eq!(end.close().await.is_err(), blamed(cause), "{cause}");
+                    assert_eq!(end.messages().next().await.is_some(), blamed(cause));
+                }
 
                 let again = pair_on(&endpoint, 8, all_rights(), Options::new(), Options::new());
                 again.await.unwrap().assert_works().await;
