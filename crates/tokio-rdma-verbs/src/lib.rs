@@ -24,6 +24,8 @@
 //! - A child of `fork` has neither thread, so it must `exec` before it uses RDMA.
 //! - On iWARP the kernel disconnects an id only once its connect has ended. Giving up on a host that
 //!   does not answer holds up `rdma-control` until then.
+//! - Soft-iWARP connects, and ibacm resolves routes, inside calls on `rdma-control`. A slow answer
+//!   there holds up the set-up and teardown of other connections.
 //! - Queues are used from several threads, so `MLX5_SINGLE_THREADED` must not be set.
 
 use std::sync::Arc;

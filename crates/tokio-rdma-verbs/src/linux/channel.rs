@@ -106,6 +106,7 @@ struct Channel {
 
 impl Channel {
     fn create(context: Context) -> io::Result<Arc<Self>> {
+        sys::set_errno(0);
         // SAFETY: the context lives for ever.
         let raw = Raw::created(unsafe { (api().ibv_create_comp_channel)(context.get()) })?;
         // SAFETY: the channel was just created.

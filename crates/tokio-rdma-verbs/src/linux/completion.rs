@@ -59,6 +59,7 @@ pub(super) fn create(
     control::call(move |control| {
         let reader = control.channels.get(context, &runtime, vector)?;
         let (capacity, channel) = (capacity.max(1) as c_int, reader.raw().get());
+        sys::set_errno(0);
         // SAFETY: the context lives for ever, and `reader` outlives the queue.
         let raw = unsafe {
             (api().ibv_create_cq)(

@@ -25,6 +25,7 @@ use super::{completion, lock, memory};
 
 const RXE_VENDOR: u32 = 0xff_ffff;
 const SIW_VENDOR: u32 = 0x62_6d74;
+const INTEL_VENDOR: u32 = 0x8086;
 
 /// The latest description of every device that was ever seen.
 static KNOWN: Mutex<Vec<Arc<VerbsDevice>>> = Mutex::new(Vec::new());
@@ -58,8 +59,10 @@ impl Context {
 pub(super) struct VerbsDevice {
     pub context: Context,
     pub info: DeviceInfo,
-    /// siw gives the depths of an ESTABLISHED event the other way round.
+    /// siw, and irdma on iWARP, give the depths of an ESTABLISHED event the other way round.
     pub swaps_established_depths: bool,
+    /// irdma on iWARP leaves `responder_resources` out of a connect request.
+    pub omits_requested_depth: bool,
     pub inline_limit: InlineLimit,
 }
 
@@ -82,16 +85,15 @@ impl Device for VerbsDevice {
 }
 
 /// Describes the devices that work now.
-pub(super) fn scan() -> Vec<Arc<VerbsDevice>> {
+pub(super) fn scan() -> io::Result<Vec<Arc<VerbsDevice>>> {
     // Scans take turns on a lock of their own, so that none holds up a look-up.
     static PINNED: Mutex<Vec<(usize, u64)>> = Mutex::new(Vec::new());
 
     let mut pinned = lock(&PINNED);
     let mut count = 0;
+    sys::set_errno(libc::ENODEV);
     // SAFETY: `count` is writable for the call.
-    let Some(list) = Raw::new(unsafe { (api().rdma_get_devices)(&raw mut count) }) else {
-        return Vec::new();
-    };
+    let list = Raw::created(unsafe { (api().rdma_get_devices)(&raw mut count) })?;
     // SAFETY: the list has `count` entries, and is freed only after the loop.
     let contexts = unsafe { slice::from_raw_parts(list.get(), count as usize) };
     let (host, pinned_before) = (HostAddresses::query(), pinned.len());
@@ -124,7 +126,7 @@ pub(super) fn scan() -> Vec<Arc<VerbsDevice>> {
     let mut known = lock(&KNOWN);
     known.retain(|old| devices.iter().all(|new| new.info.id != old.info.id));
     known.extend(devices.iter().cloned());
-    devices
+    Ok(devices)
 }
 
 pub(super) fn known() -> Vec<Arc<VerbsDevice>> {
@@ -265,10 +267,12 @@ fn describe(context: Context, id: u64, host: &HostAddresses) -> io::Result<Verbs
         max_message,
         ports,
     };
+    let is_intel_iwarp = attr.vendor_id == INTEL_VENDOR && info.transport == Transport::Iwarp;
     Ok(VerbsDevice {
         context,
         info,
-        swaps_established_depths: attr.vendor_id == SIW_VENDOR,
+        swaps_established_depths: attr.vendor_id == SIW_VENDOR || is_intel_iwarp,
+        omits_requested_depth: is_intel_iwarp,
         inline_limit: InlineLimit::default(),
     })
 }

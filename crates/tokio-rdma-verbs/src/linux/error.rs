@@ -110,7 +110,8 @@ impl Attempt {
             (Register(_), EINVAL) => (
                 InvalidInput,
                 "remote write and atomic rights need local write too, and the length can be at \
-                 most max_mr_size of `ibv_devinfo -v`",
+                 most max_mr_size of `ibv_devinfo -v`; before Linux 5.12, huge pages need \
+                 RDMAV_HUGEPAGES_SAFE=1",
             ),
             (CreateCompletionQueue(_), EINVAL) => (
                 InvalidInput,

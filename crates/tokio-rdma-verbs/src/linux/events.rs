@@ -23,7 +23,7 @@ impl Control {
         sys::check(unsafe { (api().rdma_get_cm_event)(self.events.get(), &raw mut event) })?;
         let errno = io::Error::last_os_error().raw_os_error().unwrap_or(0);
         // SAFETY: the event and its private data are valid until the ack.
-        let (copy, greeting) = unsafe {
+        let (copy, mut greeting) = unsafe {
             let copied = (*event, greeting(&*event));
             (api().rdma_ack_cm_event)(event);
             copied
@@ -35,9 +35,12 @@ impl Control {
         if copy.event == sys::RDMA_CM_EVENT_CONNECT_REQUEST {
             // If it goes to no listener, dropping the id rejects the request.
             let id = self.adopt(raw);
-            if id.verbs_device().is_some()
+            if let Some(device) = id.verbs_device()
                 && let Some(listener) = self.ids.get(&copy.listen_id.addr())
             {
+                if device.omits_requested_depth {
+                    greeting.depths.responder_resources = device.info.max_responder_resources;
+                }
                 let id = Arc::new(id);
                 listener.deliver(CmEvent::ConnectRequest { id, greeting });
             }
@@ -49,10 +52,12 @@ impl Control {
             return Ok(());
         };
         let mut event = translate(copy.event, status(copy.status, errno), greeting);
-        if matches!(event, CmEvent::AddrError { status } if status == -libc::ETIMEDOUT)
-            && entry.resolve_again()
+        if let CmEvent::AddrError { status } = &mut event
+            && *status == -libc::ETIMEDOUT
+            && let Some(next_try) = entry.resolve_again()
         {
-            return Ok(());
+            let Err(error) = next_try else { return Ok(()) };
+            *status = -error.raw_os_error().unwrap_or(libc::ETIMEDOUT);
         }
         match (&mut event, &entry.device) {
             (CmEvent::AddrResolved, None) => {

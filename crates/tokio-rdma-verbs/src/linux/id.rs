@@ -110,7 +110,7 @@ impl Control {
         entry.device = verbs.and_then(|verbs| {
             device::find(verbs).or_else(|| {
                 hot_plugged = true;
-                device::scan();
+                drop(device::scan());
                 device::find(verbs)
             })
         });

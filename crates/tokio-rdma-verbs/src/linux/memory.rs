@@ -52,6 +52,7 @@ struct Allocated {
 
 pub(super) fn create_domain(context: Context) -> Pending<Arc<dyn ProtectionDomain>> {
     control::call(move |_| {
+        sys::set_errno(0);
         // SAFETY: the context lives for ever.
         let raw = Raw::created(unsafe { (api().ibv_alloc_pd)(context.get()) });
         let raw = raw.map_err(|os| Attempt::CreateDomain.failed(os))?;
@@ -74,6 +75,7 @@ impl Domain {
             return Err(attempt.refused("a region needs at least one byte"));
         }
         let (start, access) = (memory.as_ptr().cast(), access.bits() as libc::c_int);
+        sys::set_errno(0);
         // SAFETY: `self` keeps the domain alive. The memory is kept until it is deregistered, and
         // tolerates changes at any moment.
         let raw = Raw::created(unsafe {

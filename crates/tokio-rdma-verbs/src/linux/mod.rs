@@ -43,10 +43,15 @@ pub(crate) fn open() -> Result<Arc<dyn Provider>> {
         // only when nothing is known to stand in its way.
         host.check()?;
     }
-    let devices = device::scan();
-    if devices.is_empty() {
-        return Err(host.why_no_device());
-    }
+    let devices = match device::scan() {
+        Ok(devices) if !devices.is_empty() => devices,
+        Ok(_) => return Err(host.why_no_device()),
+        Err(os) => {
+            let mut error = host.why_no_device();
+            error.message += &format!(" [rdma_get_devices: {os}]");
+            return Err(error);
+        }
+    };
     if !*started {
         memory::start()?;
         control::start()?;

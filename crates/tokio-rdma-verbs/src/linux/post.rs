@@ -102,7 +102,7 @@ impl Poster {
         let mut work = ibv_recv_wr {
             wr_id: id,
             next: ptr::null_mut(),
-            sg_list: segments.as_ptr().cast_mut().cast(),
+            sg_list: list(segments),
             num_sge: segments.len() as c_int,
         };
         let mut bad = ptr::null_mut();
@@ -127,7 +127,7 @@ fn fill(
 ) {
     work.wr_id = request.id;
     work.next = next;
-    work.sg_list = segments.as_ptr().cast_mut().cast();
+    work.sg_list = list(segments);
     work.num_sge = segments.len() as c_int;
     work.send_flags = request.flags.bits().into();
     work.opcode = match request.opcode {
@@ -170,6 +170,21 @@ fn fill(
             sys::IBV_WR_SEND_WITH_IMM
         }
     };
+}
+
+/// Intel's irdma copies the first segment even of an empty list, so that has to be an empty one.
+#[inline]
+fn list(segments: &[Segment]) -> *mut sys::ibv_sge {
+    static EMPTY: Segment = Segment {
+        addr: 0,
+        len: 0,
+        lkey: 0,
+    };
+    let first = match segments {
+        [] => &raw const EMPTY,
+        _ => segments.as_ptr(),
+    };
+    first.cast_mut().cast()
 }
 
 #[inline]
@@ -296,6 +311,18 @@ mod tests {
             (rdma.remote_addr, rdma.rkey, data.to_ne_bytes()),
             (64, 9, [1, 2, 3, 4])
         );
+    }
+
+    #[test]
+    fn an_empty_list_does_not_show_its_neighbours_segment() {
+        let neighbours = [Segment {
+            addr: 64,
+            len: 8,
+            lkey: 9,
+        }];
+        // SAFETY: `list` gives a pointer to a segment, even for none.
+        let first = unsafe { *list(&neighbours[..0]) };
+        assert_eq!((first.addr, first.length, first.lkey), (0, 0, 0));
     }
 
     #[test]

@@ -38,11 +38,10 @@ impl Entry {
         })
     }
 
-    /// After a try has timed out, starts the next. False if that was the last.
-    pub fn resolve_again(&mut self) -> bool {
-        self.resolution
-            .take()
-            .is_some_and(|rest| !rest.time_left.is_zero() && self.try_to_resolve(rest).is_ok())
+    /// After a try has timed out, starts the next. `None` if that was the last.
+    pub fn resolve_again(&mut self) -> Option<io::Result<()>> {
+        let rest = self.resolution.take()?;
+        (!rest.time_left.is_zero()).then(|| self.try_to_resolve(rest))
     }
 
     fn try_to_resolve(&mut self, resolution: Resolution) -> io::Result<()> {
