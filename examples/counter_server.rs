@@ -39,7 +39,7 @@ async fn run(args: Args) -> Result<(), Box<dyn Error>> {
 
     // The CPU may write the word only until it is first offered.
     let counter = endpoint.share(8, Access::ATOMIC)?;
-    counter.write(0, &args.initial.to_ne_bytes())?;
+    counter.write_slice(0, &args.initial.to_ne_bytes())?;
 
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;

@@ -23,8 +23,6 @@ const RECORDS_EACH: usize = 50;
 
 /// Appends a record. Once the log is full, this fails as `OutOfBounds`.
 async fn append(log: &RemoteRegion, record: &[u8]) -> Result<()> {
-    let mut bytes = log.connection().buffer(record.len())?;
-    bytes.copy_from_slice(record);
     let size = WORD + record.len();
 
     // Reserve: no two writers get the same prior value.
@@ -35,7 +33,7 @@ async fn append(log: &RemoteRegion, record: &[u8]) -> Result<()> {
     let slot = log.slice(WORD..)?.slice(usize::try_from(prior)?..)?;
 
     // Write, then publish: a batch runs in order, so whoever sees the header sees the bytes.
-    let batch = log.connection().batch().write(&slot, WORD, bytes);
+    let batch = log.connection().batch().write_slice(&slot, WORD, record);
     batch
         .fetch_add(&slot.atomic_u64(0)?, size as u64)
         .run()
@@ -80,22 +78,18 @@ async fn main() -> Result<()> {
 
     // Each writer and the reader has a connection of its own, and could be on any host.
     let open = async || {
-        Client::connect(&endpoint, owner)
-            .await?
-            .open_region("log")
-            .await
+        let client = Client::connect(&endpoint, owner).await?;
+        client.open_region("log").await?.remote().await
     };
     let writers = try_join_all((0..WRITERS).map(async |writer| -> Result<()> {
-        let region = open().await?;
-        let log = region.remote().await?;
+        let log = open().await?;
         for record in records(writer) {
             append(&log, &record).await?;
         }
         Ok(())
     }));
     let reader = async {
-        let region = open().await?;
-        let mut unread = region.remote().await?.slice(WORD..)?;
+        let mut unread = open().await?.slice(WORD..)?;
         let mut seen = Vec::new();
         while seen.len() < WRITERS * RECORDS_EACH {
             seen.push(time::timeout(Duration::from_secs(60), follow(&mut unread)).await??);

@@ -1,5 +1,4 @@
 //! An owner and a client in one process.
-use futures::StreamExt;
 use tokio_rdma::{Access, Endpoint, Fabric};
 
 #[tokio::main]
@@ -9,7 +8,7 @@ async fn main() -> tokio_rdma::Result<()> {
     let counter = endpoint.share(8, Access::ATOMIC)?;
     let mut listener = endpoint.listen((endpoint.local_ip()?, 0)).await?;
     let (client, _owner) = tokio::try_join!(endpoint.connect(listener.local_addr()), async {
-        let request = listener.next().await.expect("the listener is open")?;
+        let request = listener.next_request().await?;
         request.accept().offer(&counter).await
     })?;
 

@@ -40,7 +40,7 @@ async fn main() -> Result<(), Box<dyn Error>> {
 /// Waits for a token. A failure can waste one, but never lets a job through without one.
 async fn acquire(bucket: &Counter) -> tokio_rdma::Result<()> {
     // `fetch_sub` would take an empty bucket below zero.
-    while bucket.fetch_update(|n| n.checked_sub(1)).await?.is_err() {
+    while bucket.try_update(|n| n.checked_sub(1)).await?.is_err() {
         time::sleep(PERIOD).await;
     }
     Ok(())
@@ -49,7 +49,7 @@ async fn acquire(bucket: &Counter) -> tokio_rdma::Result<()> {
 /// Adds a token if there is room for it, and says whether there was.
 async fn refill(bucket: &Counter) -> tokio_rdma::Result<bool> {
     let one_more = |n| (n < BURST).then(|| n + 1);
-    Ok(bucket.fetch_update(one_more).await?.is_ok())
+    Ok(bucket.try_update(one_more).await?.is_ok())
 }
 
 async fn work(endpoint: &Endpoint, owner: SocketAddr) -> tokio_rdma::Result<()> {

@@ -4,7 +4,6 @@
 //! CPU takes no part. READ, WRITE and SEND are here too, for the data that atomics guard.
 //!
 //! ```
-//! use futures::TryStreamExt;
 //! use tokio_rdma::{Access, Endpoint, Fabric};
 //!
 //! # #[tokio::main] async fn main() -> tokio_rdma::Result<()> {
@@ -16,7 +15,7 @@
 //! let mut listener = endpoint.listen((endpoint.local_ip()?, 0)).await?;
 //! let owner = listener.local_addr();
 //! tokio::spawn(async move {
-//!     while let Ok(Some(request)) = listener.try_next().await {
+//!     while let Ok(request) = listener.next_request().await {
 //!         let accepting = request.accept().offer(&counter);
 //!         tokio::spawn(async { Some(accepting.await.ok()?.closed().await) });
 //!     }
@@ -111,5 +110,5 @@ pub use error::{BufferError, Error, ErrorKind, Outcome, Result};
 pub use memory::{Access, Buffer, Descriptor, Domain, SharedRegion};
 pub use options::Options;
 pub use queue::Polling;
-pub use remote::{Batch, Output, Outputs, RemoteAtomicU64, RemoteRegion};
+pub use remote::{Batch, IntoOutputs, Output, Outputs, RemoteAtomicU64, RemoteRegion};
 pub use stats::Stats;

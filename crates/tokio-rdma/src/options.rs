@@ -183,6 +183,13 @@ impl Options {
         }
     }
 
+    pub(crate) fn without_offer(self) -> Self {
+        Self {
+            offer: None,
+            ..self
+        }
+    }
+
     /// Puts the connection into this trust domain instead of the endpoint's.
     pub fn domain(self, domain: &Domain) -> Self {
         Self {

@@ -5,7 +5,6 @@
 //! test that runs over many seeds finds races that a real fabric shows once a month.
 //!
 //! ```
-//! use futures::StreamExt;
 //! use tokio_rdma::testing::Network;
 //! use tokio_rdma::{Access, Outcome};
 //!
@@ -19,7 +18,7 @@
 //! let mut listener = owner.listen((server.ip(), 7471)).await?;
 //! let endpoint = client.endpoint();
 //! let (_accepted, connection) = tokio::try_join!(
-//!     async { listener.next().await.unwrap()?.accept().offer(&counter).await },
+//!     async { listener.next_request().await?.accept().offer(&counter).await },
 //!     async { endpoint.connect((server.ip(), 7471)).await },
 //! )?;
 //! let word = connection.offered_region()?.atomic_u64(0)?;
@@ -131,8 +130,8 @@ impl Profile {
     }
 
     /// Limits the size of one message. Values below 8 count as 8.
-    pub fn max_message(mut self, bytes: u32) -> Self {
-        self.0.max_message = bytes;
+    pub fn max_message_size(mut self, bytes: usize) -> Self {
+        self.0.max_message = bytes.try_into().unwrap_or(u32::MAX);
         self
     }
 
@@ -241,12 +240,14 @@ impl Host {
     }
 
     /// The counters and switches that this crate's own tests use. No part of the API.
+    #[cfg(feature = "__internal")]
     #[doc(hidden)]
     pub fn rig(&self) -> &sim::Host {
         &self.0
     }
 }
 
+#[cfg(feature = "__internal")]
 #[doc(hidden)]
 impl From<sim::Profile> for Profile {
     fn from(profile: sim::Profile) -> Self {

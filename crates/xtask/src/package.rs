@@ -171,7 +171,6 @@ impl Outside {
         let manifest = format!(
             "package = {{ name = \"user-of-{}\", edition = \"2024\" }}\n\
              [dependencies]\n\
-             futures = \"0.3\"\n\
              tokio = {{ version = \"1\", features = [\"macros\", \"rt-multi-thread\"] }}\n\
              tokio-rdma = {}\n",
             source.name, source.dependency

@@ -29,8 +29,8 @@ For example: cargo xtask test --suite api fetch_add -- --nocapture";
 
 /// The packages whose integration tests take `TOKIO_RDMA_FABRIC`, and so run on verbs too.
 const DEVICE_PACKAGES: &[&str] = &["interop", "tokio-rdma", "tokio-rdma-cli"];
-/// The one that has a fabric of its own.
-const SIMULATED_SUITE: &str = "simulated";
+/// How the names start of those that have a fabric of their own.
+const SIMULATED_SUITES: &str = "simulated";
 /// The suite that needs the guest's network and root, and the feature that builds it.
 const GUEST_SUITE: &str = "guest";
 const GUEST_FEATURE: &str = "interop/guest";
@@ -154,7 +154,7 @@ fn device_tests(workspace: &Workspace, options: &Options) -> Result<Vec<String>>
     process::heading("Building the device tests");
     let packages = DEVICE_PACKAGES.iter();
     let mut names: Vec<&str> = packages.flat_map(|name| workspace.tests(name)).collect();
-    names.retain(|&name| name != SIMULATED_SUITE);
+    names.retain(|name| !name.starts_with(SIMULATED_SUITES));
     if let Some(unknown) = options.suites.iter().find(|s| !names.contains(&s.as_str())) {
         bail!("there is no suite `{unknown}`, only {}", names.join(", "));
     }

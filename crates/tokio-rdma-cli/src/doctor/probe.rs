@@ -68,7 +68,7 @@ pub async fn run(endpoint: &Endpoint, ip: IpAddr) -> Finding {
 
 async fn observe(endpoint: &Endpoint, ip: IpAddr) -> Result<(Seen, Seen)> {
     let region = endpoint.share(8, Access::ATOMIC)?;
-    region.write(0, &START.to_ne_bytes())?;
+    region.write_slice(0, &START.to_ne_bytes())?;
     let mut listener = endpoint.listen((ip, 0)).await?;
     let (addr, options) = (listener.local_addr(), endpoint.options().source(ip));
     let accept = async {

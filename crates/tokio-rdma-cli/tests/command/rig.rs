@@ -113,7 +113,7 @@ pub fn accepting(endpoint: &Endpoint, options: Options) -> SocketAddr {
 pub fn offering() -> (SharedRegion, SocketAddr) {
     let endpoint = endpoint();
     let word = endpoint.share(8, Access::ATOMIC).unwrap();
-    word.write(0, &7u64.to_ne_bytes()).unwrap();
+    word.write_slice(0, &7u64.to_ne_bytes()).unwrap();
     let addr = accepting(&endpoint, Options::new().offer(&word));
     (word, addr)
 }

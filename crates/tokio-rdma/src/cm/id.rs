@@ -98,6 +98,8 @@ impl Id {
     }
 
     /// Binds it to a local address. Port 0 picks a free one. There is no event.
+    ///
+    /// See [cancel safety](Self#cancel-safety).
     pub async fn bind(&self, addr: SocketAddr) -> Result<()> {
         if addr.ip().to_canonical().is_loopback() {
             let why = "to the kernel's RDMA stack a loopback address means every address, so other \
@@ -108,12 +110,21 @@ impl Id {
     }
 
     /// Listens on the address that it is bound to. Each request is a `ConnectRequest` event.
+    ///
+    /// See [cancel safety](Self#cancel-safety).
     pub async fn listen(&self) -> Result<()> {
+        if self.local_addr().is_none() {
+            return Err(Error::invalid_input(
+                "the id has no address: bind it before it listens",
+            ));
+        }
         done(self.0.raw.listen()).await
     }
 
     /// Finds the device that reaches `peer`, from the options' source if they have one. The event
     /// is `AddrResolved` or `AddrError`.
+    ///
+    /// See [cancel safety](Self#cancel-safety).
     pub async fn resolve_addr(&self, peer: SocketAddr, options: &Options) -> Result<()> {
         let ip = peer.ip().to_canonical();
         if ip.is_loopback() || ip.is_unspecified() {
@@ -138,6 +149,8 @@ impl Id {
 
     /// Finds the path, with the options' ACK timeout and type of service. The event is
     /// `RouteResolved` or `RouteError`.
+    ///
+    /// See [cancel safety](Self#cancel-safety).
     pub async fn resolve_route(&self, options: &Options) -> Result<()> {
         options.validate()?;
         done(self.0.raw.set_path(options.path())).await?;
@@ -146,6 +159,8 @@ impl Id {
 
     /// Makes the queue pair, posts its receives and sends the request. The event is `Established`,
     /// `Rejected`, `Unreachable` or `ConnectError`.
+    ///
+    /// See [cancel safety](Self#cancel-safety).
     pub async fn connect(&mut self, options: &Options) -> Result<()> {
         if self.0.incoming.is_some() {
             return Err(Error::invalid_input(
@@ -159,6 +174,8 @@ impl Id {
     /// event is `Established`, `Rejected`, `Unreachable` or `ConnectError`.
     ///
     /// If this fails, the request is rejected with the reason as text.
+    ///
+    /// See [cancel safety](Self#cancel-safety).
     pub async fn accept(&mut self, options: &Options) -> Result<()> {
         self.require_request()?;
         self.speak(options)
@@ -187,6 +204,8 @@ impl Id {
     }
 
     /// Refuses the request that the id came with. On InfiniBand and RoCE, `data` holds 148 bytes.
+    ///
+    /// See [cancel safety](Self#cancel-safety).
     pub async fn reject(&self, data: &[u8]) -> Result<()> {
         self.require_request()?;
         check_private_data("reject", data.len(), reject_limit(&*self.0.raw))?;
@@ -205,6 +224,8 @@ impl Id {
     /// Waits for the handshake that `connect` or `accept` began, and gives the connection.
     ///
     /// It has no deadline of its own. The id's channel still gets every event.
+    ///
+    /// See [cancel safety](Self#cancel-safety).
     pub async fn established(&mut self) -> Result<Connection> {
         let Some(handshake) = &mut self.0.handshake else {
             return Err(Error::invalid_input(
@@ -222,6 +243,8 @@ impl Id {
     /// Disconnects at once, which fails all that is pending. The event is `Disconnected`.
     ///
     /// [`Connection::close`] waits for pending operations first.
+    ///
+    /// See [cancel safety](Self#cancel-safety).
     pub async fn disconnect(&self) -> Result<()> {
         self.0.route.end_locally();
         done(self.0.raw.disconnect()).await

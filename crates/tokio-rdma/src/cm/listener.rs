@@ -22,6 +22,9 @@ use crate::{
 /// No client can make it fail: it gives an error, and then ends, only if the device that it is
 /// bound to is removed. Waiting on it is cancel-safe. Dropping it rejects the requests that it has
 /// not given out, and leaves connections alone.
+///
+/// Removing a device can wait for its listeners to be polled and their requests to be answered, or
+/// for them to be dropped.
 #[derive(Debug)]
 pub struct Listener {
     /// Gone with its device.
@@ -65,6 +68,21 @@ impl Listener {
     pub fn local_addr(&self) -> SocketAddr {
         self.local_addr
     }
+
+    /// The stream's next request. It fails only if the listener's device has been removed.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future loses no request.
+    pub async fn next_request(&mut self) -> Result<Request> {
+        let request = self.next().await;
+        request.unwrap_or_else(|| Err(self.device_removed()))
+    }
+
+    fn device_removed(&self) -> Error {
+        let tried = format!("cannot listen on {} any more", self.local_addr);
+        explain::device_removed().context(tried)
+    }
 }
 
 impl Stream for Listener {
@@ -84,8 +102,7 @@ impl Stream for Listener {
                 }
                 (true, EventKind::DeviceRemoval) => {
                     self.id = None;
-                    let tried = format!("cannot listen on {} any more", self.local_addr);
-                    return Poll::Ready(Some(Err(explain::device_removed().context(tried))));
+                    return Poll::Ready(Some(Err(self.device_removed())));
                 }
                 _ => {}
             }
@@ -121,7 +138,7 @@ impl Request {
 
     /// The most that the peer will agree to, as seen from this end: `responder_resources` is the
     /// peer's `initiator_depth`, and the reverse.
-    pub fn depths(&self) -> Depths {
+    pub fn offered_depths(&self) -> Depths {
         self.id
             .offered_depths()
             .unwrap_or(Depths(Default::default()))
@@ -133,6 +150,8 @@ impl Request {
     }
 
     /// Accepts it, with the endpoint's options, when the result is awaited.
+    ///
+    /// On iWARP the connecting end has to post first, so wait for its first message.
     pub fn accept(self) -> Accept {
         let options = self.id.route().endpoint.options();
         Accept {

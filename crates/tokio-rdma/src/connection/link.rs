@@ -53,6 +53,21 @@ struct Held {
     _permit: OwnedSemaphorePermit,
 }
 
+impl Held {
+    /// For a queue pair that may live on, as all do whose card has been removed.
+    fn leak(self) {
+        let Self {
+            id,
+            _cells,
+            _offered,
+            _booking,
+            _scope,
+            _permit,
+        } = self;
+        mem::forget((id, _cells, _offered, _booking, _scope));
+    }
+}
+
 impl Link {
     /// Makes the queue pair of `id`, and posts its receives.
     pub(super) async fn open(
@@ -220,7 +235,7 @@ impl Drop for Link {
         self.queue.tear_down(move |destroyed| {
             match destroyed {
                 true => drop(held),
-                false => mem::forget(held),
+                false => held.leak(),
             }
             let cause = queue.cause();
             span.in_scope(|| tracing::debug!(%cause, "closed"));

@@ -28,10 +28,21 @@ impl Connection {
                     return Ok(operation);
                 }
             }
+            // Some iWARP devices refuse it at the post, which would end the connection.
+            Opcode::Send { immediate: Some(_) }
+            | Opcode::Write {
+                immediate: Some(_), ..
+            } if scope.device().transport == Transport::Iwarp => {
+                let message = "iWARP has no immediate data: put it into a message";
+                return Err(Error::new(ErrorKind::Unsupported, message));
+            }
             Opcode::Send { .. } => self.check_message(payload)?,
             Opcode::Write { .. } => {}
         }
-        if !opcode.fetches() && (1..=limits.inline as usize).contains(&size) {
+        // Older providers for Intel's cards copy only the first segment of inline data.
+        let fits_inline =
+            (1..=limits.inline as usize).contains(&size) && payload.segment_count() == 1;
+        if fits_inline && !opcode.fetches() {
             operation.flags = SendFlags::INLINE;
         } else {
             payload.register(scope).await?;

@@ -15,8 +15,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// Any failure. Its text says what was tried, why it failed and what to change.
 ///
 /// A connection keeps the first cause of its failure. Each operation that fails for it has that
-/// cause's [`kind`](Self::kind), repeats its text, and gives it as the
-/// [`source`](std::error::Error::source).
+/// cause's [`kind`](Self::kind), and repeats its text. The [`source`](std::error::Error::source) is
+/// the system's error, where there is one.
 #[derive(Clone)]
 pub struct Error(Arc<Details>);
 
@@ -184,8 +184,7 @@ impl Error {
     /// The error of the operation `name`, which `self` caused.
     pub(crate) fn of_operation(self, name: &str, outcome: Outcome) -> Self {
         Self::new(self.kind(), format!("{name} failed ({outcome}): {self}"))
-            .edit(|details| details.outcome = outcome)
-            .with_source(self)
+            .edit(|details| (details.outcome, details.source) = (outcome, self.0.source.clone()))
     }
 
     /// The class of the failure.

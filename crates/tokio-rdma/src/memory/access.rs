@@ -31,7 +31,7 @@ impl Access {
     }
 
     /// The rights among `IBV_ACCESS_*` bits. Other bits are ignored.
-    pub const fn from_bits(bits: u32) -> Self {
+    pub const fn from_bits_truncate(bits: u32) -> Self {
         Self(bits & (Self::READ.0 | Self::WRITE.0 | Self::ATOMIC.0))
     }
 
@@ -98,6 +98,6 @@ impl serde::Serialize for Access {
 #[cfg(feature = "serde")]
 impl<'de> serde::Deserialize<'de> for Access {
     fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        u32::deserialize(deserializer).map(Self::from_bits)
+        u32::deserialize(deserializer).map(Self::from_bits_truncate)
     }
 }

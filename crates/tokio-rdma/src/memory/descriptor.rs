@@ -88,7 +88,7 @@ impl Descriptor {
                 addr: u64::from_be_bytes(*addr),
                 len: u64::from_be_bytes(*len),
                 rkey: u32::from_be_bytes(*rkey),
-                access: Access::from_bits(u32::from_be_bytes(*rest.first_chunk()?)),
+                access: Access::from_bits_truncate(u32::from_be_bytes(*rest.first_chunk()?)),
             })
         };
         let too_short = || invalid(&format!("is too short: {} bytes of 24", bytes.len()));

@@ -85,7 +85,7 @@ impl SharedRegion {
     }
 
     /// Fills `out` from `offset` on. The copy is not one snapshot: peers may write meanwhile.
-    pub fn read(&self, offset: usize, out: &mut [u8]) -> Result<()> {
+    pub fn read_slice(&self, offset: usize, out: &mut [u8]) -> Result<()> {
         check_bounds(offset, out.len(), self.len())?;
         let arena = self.0.state.lock().arena()?;
         arena
@@ -99,7 +99,7 @@ impl SharedRegion {
     ///
     /// A region with atomic rights refuses this once it has been shared, because a store by the CPU
     /// can undo a device's atomic. Use [`atomic_u64`](Self::atomic_u64) from then on.
-    pub fn write(&self, offset: usize, data: &[u8]) -> Result<()> {
+    pub fn write_slice(&self, offset: usize, data: &[u8]) -> Result<()> {
         check_bounds(offset, data.len(), self.len())?;
         let arena = {
             let mut state = self.0.state.lock();
@@ -236,7 +236,7 @@ impl State {
         if self.writers > 0 {
             return Err(Error::invalid_input(
                 "the region is still being written by the CPU, which could undo a device's \
-                 atomic: share it once `SharedRegion::write` has returned",
+                 atomic: share it once `SharedRegion::write_slice` has returned",
             ));
         }
         let home = self.home.get_or_insert_with(|| device.clone());

@@ -31,6 +31,7 @@ struct Inner {
     link: watch::Sender<Link>,
     reconnector: Option<AbortHandle>,
     closed: AtomicBool,
+    open_locks: sync::OpenLocks<(Option<Incarnation>, u64)>,
     timeout: Duration,
 }
 
@@ -73,7 +74,7 @@ impl ClientBuilder {
     }
 
     /// The settings of the connection, in place of the endpoint's. The client sets the private data
-    /// and the receive pool itself, and there must be no offer.
+    /// and the receive pool itself, and offers no region.
     pub fn options(self, options: Options) -> Self {
         Self { options, ..self }
     }
@@ -99,6 +100,7 @@ impl ClientBuilder {
             link,
             reconnector,
             closed: AtomicBool::new(false),
+            open_locks: Default::default(),
             timeout: self.timeout,
         })))
     }
@@ -131,8 +133,12 @@ impl Client {
     }
 
     /// Opens the lock called `name`, without taking it. See [cancel safety](Self#cancel-safety).
+    ///
+    /// All of this client's handles to one lock share one queue, as clones do.
     pub async fn open_lock(&self, name: &str) -> Result<sync::Mutex> {
-        Ok(self.open(name, Kind::Lock).await?.into_mutex())
+        let handle = self.open(name, Kind::Lock).await?;
+        let identity = (handle.incarnation(), handle.binding()?.id);
+        Ok(self.0.open_locks.join(identity, handle.into_mutex()))
     }
 
     /// Opens the region called `name`. See [cancel safety](Self#cancel-safety).

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::handle::{Binding, Handle};
+use super::handle::{Binding, Handle, attempt};
 use crate::{RemoteAtomicU64, Result};
 
 /// A named `u64` in the owner's memory, with the methods and guarantees of [`RemoteAtomicU64`].
@@ -33,19 +33,11 @@ pub struct Counter {
     offset: usize,
 }
 
-/// Calls a method of the word, and once more on a new connection if it was certainly not applied.
+/// Calls a method of the word.
 macro_rules! forward {
-    ($self:ident.$method:ident($($argument:expr),*)) => {{
-        let mut binding = $self.handle.binding()?;
-        let mut is_first = true;
-        loop {
-            match $self.word(&binding)?.$method($($argument),*).await {
-                Err(error) if is_first => binding = $self.handle.recover(&binding, error).await?,
-                result => break result,
-            }
-            is_first = false;
-        }
-    }};
+    ($self:ident.$method:ident($($argument:expr),*)) => {
+        attempt!($self.handle, |binding| $self.word(&binding)?.$method($($argument),*).await)
+    };
 }
 
 impl Counter {
@@ -93,6 +85,14 @@ impl Counter {
     /// Replaces the value with what `update` makes of it, which it may be asked more than once.
     /// Returns the prior value: as `Ok`, or as `Err` if `update` gave `None`.
     /// See [cancel safety](Self#cancel-safety).
+    pub async fn try_update(
+        &self,
+        mut update: impl FnMut(u64) -> Option<u64>,
+    ) -> Result<Result<u64, u64>> {
+        forward!(self.try_update(&mut update))
+    }
+
+    /// [`try_update`](Self::try_update) by its older name in `std`. See [cancel safety](Self#cancel-safety).
     pub async fn fetch_update(
         &self,
         mut update: impl FnMut(u64) -> Option<u64>,

@@ -15,11 +15,14 @@ use super::wire::Incarnation;
 use super::words::{Word, Words};
 use super::{Counter, Entry, Kind, check_name, what_there_is};
 use crate::lock::Mutex;
-use crate::sync::{self, TOKEN_LIMIT};
+use crate::sync::{self, OpenLocks, TOKEN_LIMIT};
 use crate::{Domain, Endpoint, Error, ErrorKind, Result, SharedRegion};
 
 /// How long a withdrawal waits for clients to hear of it.
 const NOTICE_PERIOD: Duration = Duration::from_secs(2);
+
+/// The tokens left to clients of a withdrawn lock that have not heard yet: 40 million default leases.
+const STRAGGLERS_TOKENS: u64 = 1 << 32;
 
 /// The objects that this process owns and publishes by name. See the [module](super).
 ///
@@ -42,6 +45,7 @@ pub(super) struct Inner {
     pub(super) table: Mutex<Table>,
     pub(super) clients_seen: AtomicU64,
     words: Arc<Words>,
+    open_locks: OpenLocks<u64>,
     /// Above every token of the locks that have been withdrawn.
     first_token: AtomicU64,
 }
@@ -62,6 +66,7 @@ impl Directory {
             table: Mutex::default(),
             clients_seen: AtomicU64::new(0),
             words: Words::new(endpoint),
+            open_locks: OpenLocks::default(),
             first_token: AtomicU64::new(1),
         })))
     }
@@ -76,6 +81,9 @@ impl Directory {
     /// Publishes a lock that nobody holds. See [cancel safety](Self#cancel-safety).
     ///
     /// Its fencing tokens start above those of every lock that this directory has withdrawn.
+    ///
+    /// A lock that is published again, or after a restart, is another lock. A holder of the old one
+    /// may not have heard yet, so let the longest lease pass first.
     pub async fn publish_lock(&self, name: &str) -> Result<()> {
         self.publish_lock_from(name, 0).await
     }
@@ -92,11 +100,17 @@ impl Directory {
             );
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
-        let first_token = first_token.max(self.0.first_token.load(Ordering::Relaxed));
-        let [tickets, turn] = sync::free_lock(first_token);
-        let words = &self.0.words;
-        let body = Body::Lock([words.take(tickets).await?, words.take(turn).await?]);
-        self.0.table.lock().insert(name, body)
+        let (words, floor) = (&self.0.words, &self.0.first_token);
+        loop {
+            let first_token = first_token.max(floor.load(Ordering::Relaxed));
+            let [tickets, turn] = sync::free_lock(first_token);
+            let body = Body::Lock([words.take(tickets).await?, words.take(turn).await?]);
+            // A withdrawal raises the floor under this lock, and may have come in between.
+            let mut table = self.0.table.lock();
+            if first_token >= floor.load(Ordering::Relaxed) {
+                return table.insert(name, body);
+            }
+        }
     }
 
     /// Publishes `region`, with the rights that it has. See [cancel safety](Self#cancel-safety).
@@ -148,15 +162,15 @@ impl Directory {
         if timeout(NOTICE_PERIOD, all_heard.recv()).await.is_err() {
             tracing::debug!(name, "a client has not yet heard of a withdrawal");
         }
-        self.pass_tokens_of(&object);
         Ok(())
     }
 
     fn pass_tokens_of(&self, object: &Object) {
         if let Body::Lock([tickets, _]) = &object.body
-            && let Ok(next @ ..TOKEN_LIMIT) = tickets.peek()
+            && let Ok(next) = tickets.peek()
+            && let floor @ ..TOKEN_LIMIT = next.saturating_add(STRAGGLERS_TOKENS)
         {
-            self.0.first_token.fetch_max(next, Ordering::Relaxed);
+            self.0.first_token.fetch_max(floor, Ordering::Relaxed);
         }
     }
 
@@ -176,7 +190,9 @@ impl Directory {
     /// The owner's own handle to a lock, for which it queues like any client. It works as that of
     /// [`open_counter`](Self::open_counter) does. See [cancel safety](Self#cancel-safety).
     pub async fn open_lock(&self, name: &str) -> Result<sync::Mutex> {
-        Ok(self.open(name, Kind::Lock).await?.into_mutex())
+        let handle = self.open(name, Kind::Lock).await?;
+        let id = handle.binding()?.id;
+        Ok(self.0.open_locks.join(id, handle.into_mutex()))
     }
 
     async fn open(&self, name: &str, kind: Kind) -> Result<Arc<Handle>> {

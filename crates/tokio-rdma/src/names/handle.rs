@@ -56,6 +56,23 @@ pub(super) struct Handle {
     reopening: tokio::sync::Mutex<()>,
 }
 
+/// Evaluates `$call` with a binding of `$handle`, and once more on a new connection if it was
+/// certainly not applied. It is a macro because a closure's future cannot be shown to be `Send`.
+macro_rules! attempt {
+    ($handle:expr, |$binding:ident| $call:expr) => {{
+        let mut $binding = $handle.binding()?;
+        let mut is_first = true;
+        loop {
+            match $call {
+                Err(error) if is_first => $binding = $handle.recover(&$binding, error).await?,
+                result => break result,
+            }
+            is_first = false;
+        }
+    }};
+}
+pub(super) use attempt;
+
 impl Handle {
     pub(super) fn new(
         name: &str,
@@ -71,6 +88,11 @@ impl Handle {
             gone: OnceLock::new(),
             reopening: Default::default(),
         })
+    }
+
+    /// The life of the owner in which a client opened it.
+    pub(super) fn incarnation(&self) -> Option<Incarnation> {
+        self.source.as_ref().map(|&(_, life)| life)
     }
 
     pub(super) fn into_mutex(self: Arc<Self>) -> sync::Mutex {

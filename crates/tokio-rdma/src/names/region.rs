@@ -1,9 +1,10 @@
 //! A named stretch of memory.
 
+use std::mem;
 use std::sync::Arc;
 
 use super::Counter;
-use super::handle::Handle;
+use super::handle::{Handle, attempt};
 use crate::{Access, Buffer, BufferError, RemoteRegion, Result};
 
 /// A named region of the owner's memory, which works as a [`RemoteRegion`] does.
@@ -14,7 +15,7 @@ use crate::{Access, Buffer, BufferError, RemoteRegion, Result};
 /// ```
 #[doc = doc_directory!()]
 /// let settings = endpoint.share(4096, tokio_rdma::Access::READ)?;
-/// settings.write(0, b"blue")?;
+/// settings.write_slice(0, b"blue")?;
 /// directory.publish_region("settings", &settings).await?;
 ///
 /// let mut colour = [0; 4];
@@ -69,38 +70,69 @@ impl Region {
 
     /// Fills `buffer` from `offset` on, and gives it back. See [cancel safety](Self#cancel-safety).
     pub async fn read(&self, offset: usize, buffer: Buffer) -> Result<Buffer, BufferError> {
-        match self.handle.live_binding().await {
-            Ok(binding) => binding.parts[0].read(offset, buffer).await,
-            Err(error) => Err(BufferError::new(error, buffer)),
-        }
+        self.transfer(Direction::Read, offset, buffer).await
     }
 
     /// Fills `out` from `offset` on, through a copy. See [cancel safety](Self#cancel-safety).
     pub async fn read_slice(&self, offset: usize, out: &mut [u8]) -> Result<()> {
-        let binding = self.handle.live_binding().await?;
-        binding.parts[0].read_slice(offset, out).await
+        attempt!(self.handle, |binding| binding.parts[0]
+            .read_slice(offset, out)
+            .await)
     }
 
     /// Writes `buffer` at `offset`, and gives it back. See [cancel safety](Self#cancel-safety).
     pub async fn write(&self, offset: usize, buffer: Buffer) -> Result<Buffer, BufferError> {
-        match self.handle.live_binding().await {
-            Ok(binding) => binding.parts[0].write(offset, buffer).await,
-            Err(error) => Err(BufferError::new(error, buffer)),
-        }
+        self.transfer(Direction::Write, offset, buffer).await
     }
 
     /// Writes a copy of `data` at `offset`. See [cancel safety](Self#cancel-safety).
     pub async fn write_slice(&self, offset: usize, data: &[u8]) -> Result<()> {
-        let binding = self.handle.live_binding().await?;
-        binding.parts[0].write_slice(offset, data).await
+        attempt!(self.handle, |binding| binding.parts[0]
+            .write_slice(offset, data)
+            .await)
     }
 
     /// The region on the present connection, for [batches](crate::Batch) and vectored transfers.
     /// See [cancel safety](Self#cancel-safety).
     ///
-    /// That handle follows no reconnection and hears of no withdrawal. Keep this one for as long as
-    /// you use it: otherwise the owner may revoke the memory, and using it then ends the connection.
+    /// That handle, and those made from it, follow no reconnection and hear of no withdrawal. The
+    /// owner keeps the memory for them.
     pub async fn remote(&self) -> Result<RemoteRegion> {
-        Ok(self.handle.live_binding().await?.parts[0].clone())
+        let binding = self.handle.live_binding().await?;
+        let region = binding.parts[0].clone();
+        Ok(region.keeping(Arc::new((Arc::clone(&self.handle), binding))))
     }
+
+    async fn transfer(
+        &self,
+        direction: Direction,
+        offset: usize,
+        mut buffer: Buffer,
+    ) -> Result<Buffer, BufferError> {
+        let attempts = async {
+            attempt!(self.handle, |binding| {
+                let (region, lent) = (&binding.parts[0], mem::take(&mut buffer));
+                let done = match direction {
+                    Direction::Read => region.read(offset, lent).await,
+                    Direction::Write => region.write(offset, lent).await,
+                };
+                let result;
+                (result, buffer) = match done.map_err(BufferError::into_parts) {
+                    Ok(buffer) => (Ok(()), buffer),
+                    Err((error, buffer)) => (Err(error), buffer),
+                };
+                result
+            })
+        };
+        match attempts.await {
+            Ok(()) => Ok(buffer),
+            Err(error) => Err(BufferError::new(error, buffer)),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Direction {
+    Read,
+    Write,
 }

@@ -64,6 +64,7 @@ impl Directory {
                 return Err(error);
             }
             let options = (directory.0.endpoint.options())
+                .without_offer()
                 .domain(&directory.0.domain)
                 .private_data(wire::welcome(directory.0.incarnation))
                 .receive_pool(2, MAX_REQUEST_LEN);

@@ -45,6 +45,7 @@ impl Session {
         options: &Options,
     ) -> Result<Self> {
         let options = (options.clone())
+            .without_offer()
             .private_data(wire::hello())
             .receive_pool(2, MAX_REPLY_LEN);
         let connection = (endpoint.connect_with(addr, &options).await).map_err(|error| {

@@ -112,8 +112,11 @@ impl Word {
     async fn initialise(&self, value: u64) -> Result<()> {
         let Place { slab, offset } = &self.place;
         // For as long as it can be, so that the first client picks the slab's device.
-        if let false = *slab.live.lock() {
-            return slab.region.write(*offset, &value.to_ne_bytes());
+        {
+            let live = slab.live.lock();
+            if !*live {
+                return slab.region.write_slice(*offset, &value.to_ne_bytes());
+            }
         }
         let word = self.own_view().await?.atomic_u64(0)?;
         // A dropped future of the owner may have left an atomic on this word in flight. Requests

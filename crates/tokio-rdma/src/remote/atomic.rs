@@ -8,6 +8,7 @@ use std::task::{Context, Poll, ready};
 use tokio::task::coop;
 use tokio_rdma_device::{Opcode, Remote};
 
+use super::Keeper;
 use super::backoff::Backoff;
 use crate::connection::Failure;
 use crate::queue::Ticket;
@@ -43,6 +44,7 @@ use crate::{Connection, Outcome, Result};
 pub struct RemoteAtomicU64 {
     pub(super) connection: Connection,
     pub(super) remote: Remote,
+    pub(super) keeper: Option<Keeper>,
 }
 
 impl RemoteAtomicU64 {
@@ -87,6 +89,14 @@ impl RemoteAtomicU64 {
     /// Replaces the value with what `update` makes of it, which it may be asked more than once.
     /// Returns the prior value: as `Ok`, or as `Err` if `update` gave `None`.
     /// See [cancel safety](Self#cancel-safety).
+    pub async fn try_update(
+        &self,
+        update: impl FnMut(u64) -> Option<u64>,
+    ) -> Result<Result<u64, u64>> {
+        self.update("try_update", update).await
+    }
+
+    /// [`try_update`](Self::try_update) by its older name in `std`. See [cancel safety](Self#cancel-safety).
     pub async fn fetch_update(
         &self,
         update: impl FnMut(u64) -> Option<u64>,

@@ -1,13 +1,10 @@
 //! Operations that take effect in order.
 
-use std::mem;
-use std::ops::{Deref, DerefMut};
-
 use tokio_rdma_device::{Opcode, SendFlags};
 
 use super::atomic::exchanged;
 use super::fences::Fences;
-use super::{RemoteAtomicU64, RemoteRegion};
+use super::{Keeper, Output, Outputs, RemoteAtomicU64, RemoteRegion};
 use crate::connection::{Failure, restore};
 use crate::memory::Payload;
 use crate::queue::{Few, Finished, Operation};
@@ -24,11 +21,9 @@ use crate::{Buffer, BufferError, Connection, Error, ErrorKind, Outcome, Result};
 #[doc = doc_connected!()]
 /// let log = client.offered_region()?;
 /// let tail = log.atomic_u64(0)?;
-/// let mut record = client.buffer(5)?;
-/// record.copy_from_slice(b"entry");
 ///
 /// // Whoever sees the new tail also sees the record.
-/// let outputs = client.batch().write(&log, 64, record).fetch_add(&tail, 5).run().await?;
+/// let outputs = client.batch().write_slice(&log, 64, b"entry").fetch_add(&tail, 5).run().await?;
 /// assert_eq!(outputs[1].prior(), Some(0));
 /// # Ok(()) }
 /// ```
@@ -37,6 +32,8 @@ use crate::{Buffer, BufferError, Connection, Error, ErrorKind, Outcome, Result};
 pub struct Batch<'a> {
     connection: &'a Connection,
     steps: Few<Step>,
+    /// Those of its handles, which may be dropped before it runs.
+    keepers: Few<Keeper>,
 }
 
 #[derive(Debug)]
@@ -46,27 +43,12 @@ struct Step {
     payload: Payload,
 }
 
-/// The result of one operation of a [`Batch`].
-#[derive(Debug)]
-#[non_exhaustive]
-pub enum Output {
-    /// The prior value of an add, a subtraction or a load.
-    Prior(u64),
-    /// The prior value of a compare-and-swap: `Ok` if it was exchanged.
-    Exchanged(Result<u64, u64>),
-    /// The buffer of a READ, a WRITE or a SEND.
-    Buffer(Buffer),
-}
-
-/// The results of a [`Batch`], as a slice in the order of its operations.
-#[derive(Debug)]
-pub struct Outputs(Few<Output>);
-
 impl<'a> Batch<'a> {
     pub(crate) fn new(connection: &'a Connection) -> Self {
         Self {
             connection,
             steps: Few::new(),
+            keepers: Few::new(),
         }
     }
 
@@ -81,9 +63,24 @@ impl<'a> Batch<'a> {
         self
     }
 
+    fn push_atomic(mut self, word: &RemoteAtomicU64, opcode: Opcode) -> Self {
+        self.keepers.extend(word.keeper.clone());
+        self.push(&word.connection, Ok(opcode), Payload::None)
+    }
+
+    fn push_transfer(
+        mut self,
+        region: &RemoteRegion,
+        opcode: Result<Opcode>,
+        buffer: Buffer,
+    ) -> Self {
+        self.keepers.extend(region.keeper.clone());
+        self.push(&region.connection, opcode, Payload::One(buffer))
+    }
+
     /// Adds a [`RemoteAtomicU64::fetch_add`]. It is never combined with other adds.
     pub fn fetch_add(self, word: &RemoteAtomicU64, value: u64) -> Self {
-        self.push(&word.connection, Ok(word.add(value)), Payload::None)
+        self.push_atomic(word, word.add(value))
     }
 
     /// Adds a [`RemoteAtomicU64::fetch_sub`].
@@ -98,23 +95,30 @@ impl<'a> Batch<'a> {
 
     /// Adds a [`RemoteAtomicU64::compare_exchange`]. Later operations run whether or not it matches.
     pub fn compare_exchange(self, word: &RemoteAtomicU64, current: u64, new: u64) -> Self {
-        self.push(
-            &word.connection,
-            Ok(word.exchange(current, new)),
-            Payload::None,
-        )
+        self.push_atomic(word, word.exchange(current, new))
     }
 
     /// Adds a [`RemoteRegion::read`].
     pub fn read(self, region: &RemoteRegion, offset: usize, buffer: Buffer) -> Self {
         let opcode = region.read_opcode(offset, buffer.len());
-        self.push(&region.connection, opcode, Payload::One(buffer))
+        self.push_transfer(region, opcode, buffer)
     }
 
     /// Adds a [`RemoteRegion::write`].
     pub fn write(self, region: &RemoteRegion, offset: usize, buffer: Buffer) -> Self {
         let opcode = region.write_opcode(offset, buffer.len(), None);
-        self.push(&region.connection, opcode, Payload::One(buffer))
+        self.push_transfer(region, opcode, buffer)
+    }
+
+    /// Adds a [`RemoteRegion::write_slice`]. Its output is the pooled buffer that held the copy.
+    pub fn write_slice(self, region: &RemoteRegion, offset: usize, data: &[u8]) -> Self {
+        match self.connection.buffer(data.len()) {
+            Ok(mut buffer) => {
+                buffer.copy_from_slice(data);
+                self.write(region, offset, buffer)
+            }
+            Err(error) => self.push_transfer(region, Err(error), Buffer::default()),
+        }
     }
 
     /// Adds a [`RemoteRegion::write_with_immediate`].
@@ -126,7 +130,7 @@ impl<'a> Batch<'a> {
         immediate: u32,
     ) -> Self {
         let opcode = region.write_opcode(offset, buffer.len(), Some(immediate));
-        self.push(&region.connection, opcode, Payload::One(buffer))
+        self.push_transfer(region, opcode, buffer)
     }
 
     /// Adds a [`Connection::send`].
@@ -258,35 +262,5 @@ impl Output {
             Ok(Opcode::CompareSwap { expected, .. }) => Self::Exchanged(exchanged(prior, expected)),
             _ => Self::Buffer(step.payload.into_one()),
         }
-    }
-
-    /// The prior value, if this is the result of any atomic.
-    pub fn prior(&self) -> Option<u64> {
-        match *self {
-            Self::Prior(prior) | Self::Exchanged(Ok(prior) | Err(prior)) => Some(prior),
-            Self::Buffer(_) => None,
-        }
-    }
-
-    /// The buffer, if this is the result of a transfer. An empty one is left in its place.
-    pub fn take_buffer(&mut self) -> Option<Buffer> {
-        match self {
-            Self::Buffer(buffer) => Some(mem::take(buffer)),
-            _ => None,
-        }
-    }
-}
-
-impl Deref for Outputs {
-    type Target = [Output];
-
-    fn deref(&self) -> &[Output] {
-        &self.0
-    }
-}
-
-impl DerefMut for Outputs {
-    fn deref_mut(&mut self) -> &mut [Output] {
-        &mut self.0
     }
 }

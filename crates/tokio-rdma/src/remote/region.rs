@@ -4,7 +4,7 @@ use std::ops::{Bound, RangeBounds};
 
 use tokio_rdma_device::{Opcode, Remote};
 
-use super::RemoteAtomicU64;
+use super::{Keeper, RemoteAtomicU64};
 use crate::memory::{check_bounds, check_word};
 use crate::{Access, Buffer, BufferError, Connection, Descriptor, Error, ErrorKind, Result};
 
@@ -33,6 +33,7 @@ pub struct RemoteRegion {
     pub(super) connection: Connection,
     /// Validated, so no address inside it overflows.
     descriptor: Descriptor,
+    pub(super) keeper: Option<Keeper>,
 }
 
 impl RemoteRegion {
@@ -40,7 +41,14 @@ impl RemoteRegion {
         Self {
             connection,
             descriptor,
+            keeper: None,
         }
+    }
+
+    /// Makes this handle, and all that are made from it, keep `keeper` alive.
+    pub(crate) fn keeping(self, keeper: Keeper) -> Self {
+        let keeper = Some(keeper);
+        Self { keeper, ..self }
     }
 
     /// The connection that it works through.
@@ -89,10 +97,10 @@ impl RemoteRegion {
             return Err(Error::new(ErrorKind::OutOfBounds, message));
         };
         let Remote { addr, rkey } = self.locate(start, len)?;
-        Ok(Self::new(
-            self.connection.clone(),
-            Descriptor::new(addr, len as u64, rkey, self.access()),
-        ))
+        Ok(Self {
+            descriptor: Descriptor::new(addr, len as u64, rkey, self.access()),
+            ..self.clone()
+        })
     }
 
     /// A handle to the word at `offset`, which must be aligned to 8 bytes in a region with
@@ -103,6 +111,7 @@ impl RemoteRegion {
         Ok(RemoteAtomicU64 {
             connection: self.connection.clone(),
             remote: self.locate(offset, 0)?,
+            keeper: self.keeper.clone(),
         })
     }
 

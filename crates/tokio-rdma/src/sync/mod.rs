@@ -25,5 +25,6 @@ mod tenure;
 
 pub use guard::MutexGuard;
 pub use mutex::Mutex;
+pub(crate) use mutex::OpenLocks;
 pub(crate) use protocol::{TOKEN_LIMIT, free_lock};
 pub use sequencer::Sequencer;

@@ -1,8 +1,10 @@
 //! The lock's handle, and the queue of this process's tasks in front of it.
 
+use std::collections::HashMap;
 use std::fmt;
-use std::sync::Arc;
+use std::hash::Hash;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
@@ -27,8 +29,8 @@ use crate::names::Counter;
 /// runs. [`MutexGuard::lost`] tells it, and the [fencing token](MutexGuard::fencing_token) lets
 /// storage refuse its late writes.
 ///
-/// Clones are the same handle. Their tasks queue in this process, and only the first of them holds a
-/// place in the owner's queue.
+/// Clones are the same handle, and so are all that one client opens to one lock. Their tasks queue in
+/// this process, and only the first of them holds a place in the owner's queue.
 ///
 /// ```
 #[doc = doc_directory!()]
@@ -57,6 +59,42 @@ struct Shared {
     wire: Arc<Semaphore>,
     /// Whether that task is in the owner's queue, where it can be for any length of time.
     is_queueing: AtomicBool,
+}
+
+/// A task's hold on the wire. It stops queueing even if that task is dropped with its runtime.
+struct Attendance {
+    shared: Arc<Shared>,
+    _wire: OwnedSemaphorePermit,
+}
+
+impl Drop for Attendance {
+    fn drop(&mut self) {
+        self.shared.is_queueing.store(false, Ordering::Relaxed);
+    }
+}
+
+/// The locks that have handles, so that opening one again joins the same queue.
+pub(crate) struct OpenLocks<K>(crate::lock::Mutex<HashMap<K, Weak<Shared>>>);
+
+impl<K> Default for OpenLocks<K> {
+    fn default() -> Self {
+        Self(Default::default())
+    }
+}
+
+impl<K: Eq + Hash> OpenLocks<K> {
+    /// A handle to the queue that the lock `identity` has, or else `new`, whose queue that becomes.
+    pub(crate) fn join(&self, identity: K, new: Mutex) -> Mutex {
+        let mut open = self.0.lock();
+        if let Some(shared) = open.get(&identity).and_then(Weak::upgrade) {
+            return Mutex { shared, ..new };
+        }
+        if open.len() == open.capacity() {
+            open.retain(|_, shared| shared.strong_count() > 0);
+        }
+        open.insert(identity, Arc::downgrade(&new.shared));
+        new
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -140,14 +178,17 @@ impl Mutex {
         front: OwnedSemaphorePermit,
         patience: Patience,
     ) -> Result<Option<MutexGuard>> {
-        let wire = enter(&self.shared.wire).await;
+        let attendance = Attendance {
+            _wire: enter(&self.shared.wire).await,
+            shared: Arc::clone(&self.shared),
+        };
         let is_queueing = patience == Patience::Queue;
         self.shared
             .is_queueing
             .store(is_queueing, Ordering::Relaxed);
         let (caller, grant) = oneshot::channel();
         let (alive, guard) = oneshot::channel();
-        let task = tokio::spawn(self.clone().attend(patience, caller, guard, wire));
+        let task = tokio::spawn(self.clone().attend(patience, caller, guard, attendance));
         let grant = grant.await.unwrap_or_else(|_| Err(runtime_gone()))?;
         Ok(grant.map(|(token, standing)| MutexGuard {
             token,
@@ -164,7 +205,7 @@ impl Mutex {
         patience: Patience,
         caller: oneshot::Sender<Grant>,
         mut guard: oneshot::Receiver<()>,
-        _wire: OwnedSemaphorePermit,
+        _attendance: Attendance,
     ) -> Result<()> {
         let words = &self.shared.words;
         let acquired = match patience {

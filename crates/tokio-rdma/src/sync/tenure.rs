@@ -16,7 +16,7 @@ use crate::lock::Mutex;
 use crate::names::Counter;
 use crate::{Error, ErrorKind, Outcome, Result};
 
-/// How many grants in a row may arrive too late to be of use.
+/// How many grants one call may lose to slow round trips.
 const LATE_GRANTS: u32 = 3;
 
 /// The two words of a lock.
@@ -46,6 +46,7 @@ impl Words {
         lease: Lease,
         is_wanted: impl Fn() -> bool,
     ) -> Result<Option<Tenure<'_>>> {
+        let mut late_grants = 0;
         while is_wanted() {
             let since = Instant::now();
             let (ticket, turn) =
@@ -62,7 +63,7 @@ impl Words {
                 turn,
                 since,
             };
-            if let Some(tenure) = tenure.wait().await? {
+            if let Some(tenure) = tenure.wait(&mut late_grants).await? {
                 return Ok(Some(tenure));
             }
         }
@@ -90,7 +91,7 @@ impl Words {
             turn,
             since,
         };
-        tenure.wait().await
+        tenure.wait(&mut 0).await
     }
 
     fn check_ticket(&self, ticket: u64) -> Result<u64> {
@@ -135,21 +136,23 @@ impl Tenure<'_> {
     }
 
     /// Waits until the turn is this ticket's, with most of a lease to go, or has passed it over.
-    async fn wait(mut self) -> Result<Option<Self>> {
+    async fn wait(mut self, late_grants: &mut u32) -> Result<Option<Self>> {
         let mut waiter = Waiter::new(self.ticket, self.lease);
-        let (mut is_granted, mut late_grants) = (self.turn.serves(self.ticket), 0);
+        let mut is_granted = self.turn.serves(self.ticket);
         let mut last_look = self.since;
         loop {
             let now = Instant::now();
-            if is_granted && self.lease.is_fresh(now - self.since) {
+            let is_fresh = self.lease.is_fresh(now - self.since);
+            if is_granted && is_fresh {
                 return Ok(Some(self));
             }
-            late_grants += u32::from(is_granted);
-            if late_grants > LATE_GRANTS {
+            let step = waiter.step(self.turn, now);
+            *late_grants += u32::from(!is_fresh && (is_granted || step == Step::PassedOver));
+            if *late_grants > LATE_GRANTS {
                 let error = self.too_slow();
                 return self.release().await.and(Err(error));
             }
-            let Step::Claim { pause, from, to } = waiter.step(self.turn, now) else {
+            let Step::Claim { pause, from, to } = step else {
                 return Ok(None);
             };
             if !pause.is_zero() {

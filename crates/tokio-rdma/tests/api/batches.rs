@@ -12,7 +12,7 @@ fn each_step_sees_those_before_it_and_gives_its_result() {
         let (client, remote, word) = (&pair.client, &pair.remote, pair.word());
         let mut outputs = client
             .batch()
-            .write(remote, 0, buffer_of(client, &10u64.to_ne_bytes()))
+            .write_slice(remote, 0, &10u64.to_ne_bytes())
             .fetch_add(&word, 5)
             .read(remote, 0, client.buffer(8)?)
             .compare_exchange(&word, 15, 30)
@@ -31,7 +31,8 @@ fn each_step_sees_those_before_it_and_gives_its_result() {
             [Output::Exchanged(Ok(15)), Output::Exchanged(Err(30))]
         ));
         assert_eq!(outputs[2].take_buffer().unwrap()[..], 15u64.to_ne_bytes());
-        assert_eq!(&outputs[8].take_buffer().unwrap()[..], b"done");
+        let last = outputs.into_iter().last().and_then(Output::into_buffer);
+        assert_eq!(&last.unwrap()[..], b"done");
         assert_eq!(pair.server.recv().await?.immediate(), Some(4));
         assert_eq!(&pair.server.recv().await?[..], b"done");
         assert!(client.batch().run().await?.is_empty());

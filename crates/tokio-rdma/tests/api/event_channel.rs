@@ -175,3 +175,12 @@ fn a_step_out_of_turn_is_an_error_and_never_a_hang() {
         tokio::try_join!(active.established(), passive.established()).map(drop)
     });
 }
+
+#[test]
+fn an_id_must_be_bound_before_it_listens() {
+    run(async {
+        let id = EventChannel::new(&endpoint()).create_id().await?;
+        assert_fails(id.listen().await, InvalidInput, &["bind it"]);
+        Ok(())
+    });
+}

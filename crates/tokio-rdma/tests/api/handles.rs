@@ -127,7 +127,7 @@ fn a_descriptor_that_is_missing_or_impossible_says_so() {
             InvalidDescriptor,
             &["out of bounds"],
         );
-        let useless = Descriptor::new(4096, 8, 1, Access::from_bits(1));
+        let useless = Descriptor::new(4096, 8, 1, Access::from_bits_truncate(1));
         assert_fails(
             pair.client.remote_region(useless),
             InvalidDescriptor,

@@ -30,7 +30,7 @@ fn a_request_shows_who_asks_for_what_and_is_accepted_with_data() {
         let client = dial(&endpoint, listener.local_addr(), asking);
 
         let request = next_request(&mut listener).await?;
-        let (peer, depths) = (request.peer_addr(), request.depths());
+        let (peer, depths) = (request.peer_addr(), request.offered_depths());
         assert_eq!(request.local_addr(), listener.local_addr());
         assert_eq!(request.private_data(), padded(b"who", 56));
         assert_eq!(

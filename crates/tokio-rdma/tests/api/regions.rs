@@ -18,7 +18,7 @@ fn either_end_can_share_at_any_time_and_send_the_descriptor() {
             owner.send_slice(&descriptor.to_bytes()).await?;
 
             let remote = peer.remote_region(Descriptor::from_bytes(&peer.recv().await?)?)?;
-            region.write(9990, b"owner")?;
+            region.write_slice(9990, b"owner")?;
             remote.write_slice(9995, b" peer").await?;
             assert_eq!(
                 &remote.read(9990, peer.buffer(10)?).await?[..],
@@ -111,7 +111,7 @@ fn the_owners_memory_is_shared_in_place_and_comes_back() {
         let mine = b"some text".to_vec();
         let place = mine.as_ptr().addr();
         let (error, mine) = endpoint
-            .share_owned(mine, Access::from_bits(0))
+            .share_owned(mine, Access::from_bits_truncate(0))
             .unwrap_err()
             .into_parts();
         assert_error(&error, InvalidInput, &["no rights"]);
@@ -132,7 +132,7 @@ fn the_owners_memory_is_shared_in_place_and_comes_back() {
             (mine.as_ptr().addr(), &mine[..]),
             (place, &b"more text"[..])
         );
-        assert_fails(region.read(0, &mut [0]), Revoked, &[]);
+        assert_fails(region.read_slice(0, &mut [0]), Revoked, &[]);
         assert_fails(region.take_owner::<Vec<u8>>().await, Revoked, &[]);
         Ok(())
     });
@@ -149,8 +149,8 @@ fn the_owners_mistakes_are_errors() {
             &[],
         );
         let region = endpoint.share(16, Access::READ)?;
-        assert_fails(region.read(9, &mut [0; 8]), OutOfBounds, &[]);
-        assert_fails(region.write(usize::MAX, &[0; 8]), OutOfBounds, &[]);
+        assert_fails(region.read_slice(9, &mut [0; 8]), OutOfBounds, &[]);
+        assert_fails(region.write_slice(usize::MAX, &[0; 8]), OutOfBounds, &[]);
         assert_fails(region.load_u64(16), OutOfBounds, &[]);
         assert_fails(region.load_u64(4), Misaligned, &[]);
         assert_fails(region.atomic_u64(0).await, AccessDenied, &["ATOMIC"]);
@@ -166,13 +166,13 @@ fn the_cpu_sets_a_word_only_until_peers_can_run_atomics_on_it() {
     run(async {
         let pair = pair().await?;
         let region = endpoint().share(8, Access::ATOMIC)?;
-        region.write(0, &41u64.to_ne_bytes())?;
+        region.write_slice(0, &41u64.to_ne_bytes())?;
         let word = pair
             .client
             .remote_region(pair.server.share(&region).await?)?
             .atomic_u64(0)?;
         assert_fails(
-            region.write(0, &[0; 8]),
+            region.write_slice(0, &[0; 8]),
             AccessDenied,
             &["SharedRegion::atomic_u64"],
         );

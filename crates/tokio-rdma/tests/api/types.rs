@@ -62,7 +62,10 @@ fn an_error_converts_to_io_error_and_back_with_its_source() {
             error.to_string(),
             format!("fetch_add failed (not applied): {cause}")
         );
-        assert_eq!(error.source().unwrap().to_string(), cause.to_string());
+        assert!(
+            error.source().is_none(),
+            "a report of the chain would say it twice"
+        );
         let converted = io::Error::from(error.clone());
         assert_eq!(converted.kind(), io::ErrorKind::ConnectionReset);
         assert_eq!(converted.to_string(), error.to_string());

@@ -8,7 +8,6 @@ use std::task::Poll;
 use std::time::Duration;
 use std::{panic, thread};
 
-use futures::StreamExt;
 use tokio_rdma::{
     Access, Buffer, Connection, Endpoint, Error, ErrorKind, Listener, Options, RemoteAtomicU64,
     RemoteRegion, Request, Result, SharedRegion,
@@ -92,7 +91,7 @@ pub fn buffer_of(connection: &Connection, bytes: &[u8]) -> Buffer {
 /// What the owner sees of `region`.
 pub fn contents(region: &SharedRegion) -> Vec<u8> {
     let mut bytes = vec![0; region.len()];
-    region.read(0, &mut bytes).unwrap();
+    region.read_slice(0, &mut bytes).unwrap();
     bytes
 }
 
@@ -123,7 +122,7 @@ pub async fn listen(endpoint: &Endpoint) -> Result<Listener> {
 }
 
 pub async fn next_request(listener: &mut Listener) -> Result<Request> {
-    listener.next().await.expect("the listener has ended")
+    listener.next_request().await
 }
 
 /// What the connecting and the accepting end make of one handshake.
@@ -180,4 +179,18 @@ impl Pair {
         let before = self.word().fetch_add(1).await.unwrap();
         assert_eq!(self.region.load_u64(0).unwrap(), before.wrapping_add(1));
     }
+}
+
+/// The seeds that `TOKIO_RDMA_SEEDS` names, or else the first `usual`.
+#[allow(dead_code, reason = "only the simulated suites have seeds")]
+pub fn seeds(usual: u64) -> std::ops::Range<u64> {
+    let Ok(text) = std::env::var("TOKIO_RDMA_SEEDS") else {
+        return 0..usual;
+    };
+    let (first, end) = text.split_once("..").unwrap_or(("0", &text));
+    let number = |text: &str| {
+        text.parse()
+            .expect("TOKIO_RDMA_SEEDS is COUNT or FIRST..END")
+    };
+    number(first)..number(end)
 }

@@ -1,4 +1,4 @@
-//! The lock in real time. `leases` has what needs an exact clock.
+//! The lock in real time. `simulated_objects` has what needs an exact clock.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
@@ -165,6 +165,28 @@ fn leases_and_tokens_have_limits() {
             &["fencing tokens"],
         );
         assert_fails(mutex.try_lock().await, ErrorKind::ResourceExhausted, &[]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_runtime_that_goes_while_it_queues_does_not_block_try_lock() {
+    run_on_threads(async {
+        let owner = Owner::start().await?;
+        let guard = owner.directory.open_lock("ledger").await?.lock().await?;
+        let client = owner.client().await?;
+        let mutex = client.open_lock("ledger").await?.with_lease(SHORT_LEASE)?;
+        let (doomed, connection) = (mutex.clone(), client.connection());
+        let queued = tokio::task::spawn_blocking(move || {
+            let mut runtime = tokio::runtime::Builder::new_current_thread();
+            runtime.enable_all().build().unwrap().block_on(async {
+                let _queueing = start(doomed.lock()).await;
+                until(|| async { connection.stats().operations > 2 }).await;
+            });
+        });
+        queued.await.unwrap();
+        guard.unlock().await?;
+        until(|| async { mutex.try_lock().await.unwrap().is_some() }).await;
         Ok(())
     });
 }

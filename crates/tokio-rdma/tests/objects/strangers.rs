@@ -1,7 +1,7 @@
 //! Peers that speak another format, a later one, or none.
 
 use tokio_rdma::names::{Client, Kind};
-use tokio_rdma::{Access, Connection, Descriptor, ErrorKind, Options, Result};
+use tokio_rdma::{Access, Connection, Descriptor, Endpoint, ErrorKind, Options, Result};
 
 use crate::support::*;
 
@@ -183,6 +183,18 @@ fn a_client_believes_no_owner() {
         }
         let client = client_that_is_told(Vec::new()).await?;
         assert_fails(client.list().await, ErrorKind::TimedOut, &["stalled"]);
+        Ok(())
+    });
+}
+
+#[test]
+fn an_endpoints_default_offer_is_made_to_no_client_or_owner() {
+    run(async {
+        let private = endpoint().share(8, Access::READ)?;
+        let builder = Endpoint::builder().fabric(endpoint().fabric());
+        let endpoint = builder.options(Options::new().offer(&private)).build()?;
+        let owner = Owner::start_at(&endpoint, (endpoint.local_ip()?, 0).into()).await?;
+        assert_eq!(owner.client().await?.list().await?.len(), 2);
         Ok(())
     });
 }

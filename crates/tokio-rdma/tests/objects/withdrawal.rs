@@ -95,7 +95,15 @@ fn a_withdrawn_region_costs_no_connection() {
 
         assert_fails(region.write_slice(0, b"x").await, ErrorKind::Withdrawn, &[]);
         assert_fails(word.load().await, ErrorKind::Withdrawn, &[]);
-        remote.write_slice(0, b"x").await?;
+        // What is made from the handle keeps the memory, once all else has gone.
+        let (connection, last) = (client.connection(), remote.slice(8..)?.atomic_u64(0)?);
+        let batch = connection.batch().fetch_add(&last, 1);
+        drop((region, word, remote, last));
+        // Letting go takes the client two exchanges, which come before these.
+        for _ in 0..3 {
+            client.list().await?;
+        }
+        batch.run().await?;
         assert_eq!(client.list().await?.len(), 2);
         Ok(())
     });
@@ -118,6 +126,29 @@ fn withdrawing_a_lock_ends_its_lease_and_its_queue_but_tokens_go_on_rising() {
         owner.directory.publish_lock("ledger").await?;
         let next = client.open_lock("ledger").await?.lock().await?;
         assert!(next.fencing_token() > guard.fencing_token());
+        Ok(())
+    });
+}
+
+#[test]
+fn a_new_locks_tokens_are_above_those_that_a_straggler_takes_later() {
+    run(async {
+        let owner = Owner::start().await?;
+        let deaf = owner.raw_client().await?;
+        let tickets = deaf.0.remote_region(deaf.open(2, "ledger").await?.1)?;
+        drop(start(owner.directory.withdraw("ledger")).await);
+        owner.directory.publish_lock("ledger").await?;
+
+        let tickets = tickets.atomic_u64(0)?;
+        tickets.fetch_add(1_000_000).await?;
+        let guard = owner
+            .client()
+            .await?
+            .open_lock("ledger")
+            .await?
+            .lock()
+            .await?;
+        assert!(guard.fencing_token() > tickets.load().await?);
         Ok(())
     });
 }

@@ -3,8 +3,6 @@
 //! `TOKIO_RDMA_SEEDS=100000` runs more seeds, and `TOKIO_RDMA_SEEDS=42..43` replays one.
 
 use std::collections::BTreeMap;
-use std::env;
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -208,7 +206,7 @@ async fn run(seed: u64) -> Result<(History, u64)> {
     let hosts: Vec<_> = (0..2 + seed % 3).map(|_| new_host()).collect();
     let owner = hosts[0].endpoint();
     let region = owner.share(8, Access::ATOMIC)?;
-    region.write(0, &code.initial().to_ne_bytes())?;
+    region.write_slice(0, &code.initial().to_ne_bytes())?;
     let (mut listener, mut words, mut connections) =
         (listen(&owner).await?, Vec::new(), Vec::new());
     for host in &hosts[1..] {
@@ -293,19 +291,9 @@ async fn run(seed: u64) -> Result<(History, u64)> {
     Ok((history, combined))
 }
 
-fn seeds() -> Range<u64> {
-    let text = env::var("TOKIO_RDMA_SEEDS").unwrap_or_else(|_| "2000".into());
-    let (first, end) = text.split_once("..").unwrap_or(("0", &text));
-    let number = |text: &str| {
-        text.parse()
-            .expect("TOKIO_RDMA_SEEDS is COUNT or FIRST..END")
-    };
-    number(first)..number(end)
-}
-
 #[test]
 fn under_faults_successes_are_linearisable_and_no_outcome_is_wrong() {
-    let seeds = seeds();
+    let seeds = seeds(2000);
     let runs = seeds.clone().count() as u32;
     within(DEADLINE * runs.div_ceil(2000), move || {
         let mut seen = BTreeMap::<_, u64>::new();

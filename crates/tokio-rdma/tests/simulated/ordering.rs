@@ -131,7 +131,7 @@ fn a_send_after_a_read_needs_its_fence_before_the_owner_may_reuse_the_memory() {
                 .send(pair.client.buffer(1)?);
             let (outputs, reused) = tokio::join!(batch.run(), async {
                 pair.server.recv().await?;
-                region.write(0, &[0xff; 512])
+                region.write_slice(0, &[0xff; 512])
             });
             reused?;
             Ok(outputs?[0].take_buffer().unwrap()[..] == [0; 512])

@@ -198,6 +198,10 @@ fn small_transfers_go_inline_and_pooled_ones_register_once() {
             assert_eq!(world.client.rig().counters().inline, 100);
             assert_eq!(registrations(), [client + registered, server]);
         }
+        // Some providers would send only the first of these inline.
+        let parts = vec![pair.client.buffer(4)?, pair.client.buffer(4)?];
+        pair.remote.write_vectored(0, parts).await?;
+        assert_eq!(world.client.rig().counters().inline, 100);
         Ok(())
     });
 }

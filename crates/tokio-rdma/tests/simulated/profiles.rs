@@ -2,7 +2,7 @@
 
 use futures::StreamExt;
 use tokio_rdma::testing::Profile;
-use tokio_rdma::{Access, Buffer, Descriptor, Options, Outcome};
+use tokio_rdma::{Access, Buffer, Descriptor, Options, Outcome, Transport};
 use tokio_rdma_soft::sim;
 
 use crate::support::*;
@@ -164,7 +164,7 @@ fn a_peer_without_access_flags_is_named_and_hears_of_it_too() {
 #[test]
 fn a_transfer_beyond_the_largest_message_is_split_and_a_send_is_refused() {
     for profile in [Profile::default(), Profile::iwarp()] {
-        simulate_with(0..20, both(profile.max_message(100)), async |world| {
+        simulate_with(0..20, both(profile.max_message_size(100)), async |world| {
             let asking = Options::new().send_queue_depth(4);
             let Pair {
                 client,
@@ -176,12 +176,17 @@ fn a_transfer_beyond_the_largest_message_is_split_and_a_send_is_refused() {
                 .await?;
             for len in [100, 101, 128, 4000] {
                 let bytes = pattern(len as u64, len);
-                let before = client.stats().requests;
-                remote
-                    .write_with_immediate(3, buffer_of(&client, &bytes), len as u32)
-                    .await?;
+                let (before, buffer) = (client.stats().requests, buffer_of(&client, &bytes));
+                let immediate = (client.device().transport() != Transport::Iwarp).then_some(7);
+                match immediate {
+                    Some(data) => remote.write_with_immediate(3, buffer, data).await?,
+                    None => remote.write(3, buffer).await?,
+                };
                 assert_eq!(client.stats().requests - before, len.div_ceil(100) as u64);
-                assert_eq!(server.recv().await?.immediate(), Some(len as u32));
+                if immediate.is_none() {
+                    client.send_slice(b"written").await?;
+                }
+                assert_eq!(server.recv().await?.immediate(), immediate);
                 assert!(contents(&region)[3..].starts_with(&bytes));
                 assert!(remote.read(3, client.buffer(len)?).await?[..] == bytes);
             }
@@ -202,7 +207,7 @@ fn a_transfer_beyond_the_largest_message_is_split_and_a_send_is_refused() {
 fn a_split_write_that_is_dropped_half_way_runs_to_its_end() {
     simulate_with(
         0..5,
-        both(Profile::default().max_message(100)),
+        both(Profile::default().max_message_size(100)),
         async |world| {
             let pair = world
                 .pair_with(Options::new().send_queue_depth(2), Options::new())
@@ -417,5 +422,27 @@ fn plain_regions_and_buffers_work_through_both_devices() {
         }
         assert_eq!(contents(&region), pattern(1, 300).repeat(2));
         Ok(())
+    });
+}
+
+#[test]
+fn iwarp_refuses_immediate_data_and_keeps_the_connection() {
+    simulate_with(0..1, both(Profile::iwarp()), async |world| {
+        let region = world.owner.share(8, Access::WRITE)?;
+        let offering = Options::new().offer(&region);
+        let (client, server) = handshake(
+            &world.clients,
+            &Options::new(),
+            &mut world.listener,
+            &offering,
+        )
+        .await;
+        let (client, _server) = (client?, server?);
+        let remote = client.offered_region()?;
+        let written = remote.write_with_immediate(0, client.buffer(8)?, 1).await;
+        assert_fails(written, Unsupported, &["immediate data"]);
+        let sent = client.send_with_immediate(client.buffer(8)?, 1).await;
+        assert_fails(sent, Unsupported, &["immediate data"]);
+        remote.write_slice(0, b"plain").await
     });
 }

@@ -3,8 +3,6 @@
 //! `TOKIO_RDMA_SEEDS=N` runs N seeds, and `TOKIO_RDMA_SEEDS=A..B` those from A to before B.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::env;
-use std::ops::Range;
 use std::sync::{Arc, Weak};
 
 use fastrand::Rng;
@@ -19,13 +17,6 @@ use crate::support::*;
 /// Where the turn wraps.
 const WRAP: u64 = 1 << 44;
 const LAST_ID: u64 = (1 << 63) - 1;
-
-fn seeds() -> Range<u64> {
-    let text = env::var("TOKIO_RDMA_SEEDS").unwrap_or_else(|_| "300".into());
-    let (start, end) = text.split_once("..").unwrap_or(("0", &text));
-    let number = |text: &str| text.parse().expect("TOKIO_RDMA_SEEDS is N or A..B");
-    number(start)..number(end)
-}
 
 /// How often each thing has happened in all runs, to show that they reach what they are meant to.
 static SEEN: std::sync::Mutex<BTreeMap<&str, u64>> = std::sync::Mutex::new(BTreeMap::new());
@@ -221,8 +212,8 @@ async fn one_run(world: World) -> Result<()> {
 
 #[test]
 fn no_two_holders_no_falling_token_no_repeated_id_and_nobody_left_behind() {
-    simulate(seeds(), one_run);
+    simulate(seeds(300), one_run);
     let seen = SEEN.lock().unwrap();
     println!("{seen:#?}");
-    assert!(seen.len() == 10 || seeds().count() < 100, "{seen:#?}");
+    assert!(seen.len() == 10 || seeds(300).count() < 100, "{seen:#?}");
 }

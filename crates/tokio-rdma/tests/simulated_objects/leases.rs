@@ -70,7 +70,17 @@ fn a_live_holder_keeps_the_lock_and_waiting_is_cheap() {
     simulate(0..3, async |world| {
         let guard = contender(&world, ms(100)).await?.2.lock().await?;
         let (_, client, mutex) = contender(&world, ms(100)).await?;
-        let tasks = (0..50).map(|_| mutex.lock());
+        let tasks = (0..50).map(async |task| match task % 2 {
+            0 => mutex.lock().await,
+            _ => {
+                client
+                    .open_lock("ledger")
+                    .await?
+                    .with_lease(ms(100))?
+                    .lock()
+                    .await
+            }
+        });
         assert!(timeout(ms(10_000), try_join_all(tasks)).await.is_err());
         assert!(guard.is_held());
         let operations = client.connection().stats().operations;
@@ -209,6 +219,24 @@ fn a_lease_shorter_than_two_round_trips_is_refused_and_wedges_nobody() {
                 .await?
                 .is_some()
         );
+        Ok(())
+    });
+}
+
+#[test]
+fn a_slow_waiter_that_keeps_being_passed_over_is_told_so() {
+    simulate(0..5, async |world| {
+        let host = world.network.host();
+        let client = Client::connect(&host.endpoint(), world.owner.addr).await?;
+        let slow = client.open_lock("ledger").await?.with_lease(ms(100))?;
+        let (_, _, fast) = contender(&world, ms(100)).await?;
+        tokio::spawn(async move {
+            while let Ok(_guard) = fast.lock().await {
+                sleep(ms(10)).await;
+            }
+        });
+        host.set_delay(ms(200));
+        assert_fails(slow.lock().await, ErrorKind::TimedOut, &["with_lease"]);
         Ok(())
     });
 }

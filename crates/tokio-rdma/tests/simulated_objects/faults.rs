@@ -2,8 +2,9 @@
 
 use futures::future::join_all;
 use tokio::time::{Instant, sleep};
+use tokio_rdma::names::Client;
 use tokio_rdma::sync::Sequencer;
-use tokio_rdma::{ErrorKind, Outcome};
+use tokio_rdma::{Access, ErrorKind, Options, Outcome};
 
 use crate::support::*;
 
@@ -83,6 +84,31 @@ fn all_who_wait_for_a_block_fail_together_and_recover() {
         assert!(since.elapsed() < ms(10_100));
         world.network.heal(&host, &world.host);
         assert_eq!(ids.next_id().await?, 0);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_transfer_that_was_cut_off_before_its_post_runs_on_the_new_connection() {
+    simulate(0..5, async |world| {
+        let data = world.owner.endpoint.share(8, Access::WRITE)?;
+        world.owner.directory.publish_region("data", &data).await?;
+        let host = world.network.host();
+        let options = Options::new().send_queue_depth(1).ack_timeout(ms(30));
+        let builder = Client::builder(&host.endpoint()).options(options);
+        let client = builder.reconnect(true).connect(world.owner.addr).await?;
+        let region = client.open_region("data").await?;
+
+        host.lose_next_request();
+        let (posted, copied, lent) = tokio::join!(
+            region.write_slice(0, b"no"),
+            region.write_slice(2, b"ye"),
+            region.write(4, buffer_of(&client.connection(), b"s!")),
+        );
+        assert_eq!(posted.unwrap_err().outcome(), Outcome::Unknown);
+        copied?;
+        assert_eq!(lent?[..], *b"s!");
+        assert_eq!(contents(&data), b"\0\0yes!\0\0");
         Ok(())
     });
 }
