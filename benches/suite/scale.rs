@@ -25,6 +25,8 @@ const BURSTS: [usize; 2] = [16, 192];
 const SAMPLE: usize = 250;
 /// The interval of the keep-alives, so that a busy connection meets one of each idle connection's.
 const BUSY_TIME: Duration = Duration::from_secs(2);
+/// A connection gives back the memory of a burst once it has been idle for two such intervals.
+const IDLE_TIME: Duration = Duration::from_millis(4500);
 const HEAP_LIMIT_KIB: f64 = 32.0;
 
 pub async fn run(harness: &mut Harness) -> Result<()> {
@@ -109,6 +111,7 @@ async fn use_all(
             let load = Load::operations(burst as u64);
             count_on(name, load, &vec![word.clone(); burst]).await?;
         }
+        sleep(IDLE_TIME).await;
         // Only the clients' ends have been busy.
         let used = fresh + (system::heap_kib() - heap) / SAMPLE as f64;
         judge_heap(results, &format!("after {burst} tasks"), used);

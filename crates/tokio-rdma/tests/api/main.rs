@@ -1,6 +1,8 @@
 //! The public API on a real fabric: the one that `TOKIO_RDMA_FABRIC` names, or else the software
 //! device.
 
+#[path = "../common/allocator.rs"]
+mod allocator;
 #[path = "../common/mod.rs"]
 mod common;
 mod support;
