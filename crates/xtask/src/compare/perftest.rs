@@ -9,19 +9,25 @@ use super::site::{self, Rate, Site};
 
 const PORT: u16 = 18515;
 
-/// The rate of `program` with `window` requests in flight: posted singly or as one chain, whichever
-/// is faster. It sleeps on events, or on a card spins if that is faster.
+/// The rate of `program` with `window` requests in flight, at the best of its settings: posted singly
+/// or as one chain, and spinning or sleeping on events, which `ib_write_bw` refuses to do.
 pub fn rate(site: &Site, program: &str, window: u64, count: u64) -> Result<Rate> {
     let singly = "--cq-mod=1".to_owned();
     let chained = (window > 1).then(|| format!("--post_list={window} --cq-mod={window}"));
     let mut settings = Vec::from_iter([singly].into_iter().chain(chained));
-    let spinning = settings.clone().into_iter().filter(|_| !site.emulated);
-    settings.iter_mut().for_each(|flags| *flags += " --events");
-    settings.extend(spinning);
+    if !program.starts_with("ib_write_bw") {
+        settings.extend(
+            settings
+                .clone()
+                .iter()
+                .map(|flags| format!("{flags} --events")),
+        );
+    }
 
+    // Without `--rdma_cm`, with which the server spins for the whole run.
     Rate::best(settings.iter().map(|flags| {
         let line = format!(
-            "{program} --rdma_cm --CPU-freq --ib-dev={} --port={PORT} --tx-depth={window} \
+            "{program} --CPU-freq --ib-dev={} --port={PORT} --tx-depth={window} \
              --iters={count} {flags}",
             site.device
         );
@@ -32,7 +38,10 @@ pub fn rate(site: &Site, program: &str, window: u64, count: u64) -> Result<Rate>
 fn run(site: &Site, line: &str) -> Result<Option<f64>> {
     let _server = site.spawn(line)?;
     wait_for_listener(site, line)?;
-    let Some(output) = site.run(&format!("{line} {}", site.ip))? else {
+    // On the guest's one CPU, a client that spins has to give way to the device.
+    let must_give_way = site.emulated && !line.contains("--events");
+    let client = if must_give_way { "chrt --idle 0" } else { "" };
+    let Some(output) = site.run(&format!("{client} {line} {}", site.ip))? else {
         return Ok(None);
     };
     // The last column, under a heading that ends in its unit.
@@ -46,8 +55,8 @@ fn run(site: &Site, line: &str) -> Result<Option<f64>> {
 /// The server does not say when it is ready, and the client does not wait.
 fn wait_for_listener(site: &Site, line: &str) -> Result<()> {
     for _ in 0..100 {
-        let ids = site.run("rdma resource show cm_id state LISTEN")?;
-        if ids.is_some_and(|ids| ids.contains(&format!(":{PORT} "))) {
+        let sockets = site.run("ss --listening --tcp --numeric")?;
+        if sockets.is_some_and(|sockets| sockets.contains(&format!(":{PORT} "))) {
             return Ok(());
         }
         thread::sleep(Duration::from_millis(50));

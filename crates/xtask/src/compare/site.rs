@@ -108,7 +108,9 @@ impl Site {
 
     /// Starts a program whose output is of no interest.
     pub fn spawn(&self, line: &str) -> Result<Server> {
-        Ok(Server(self.command(line).stdout(Stdio::null()).spawn()?))
+        let mut command = self.command(line);
+        command.stdout(Stdio::null()).stderr(Stdio::null());
+        Ok(Server(command.spawn()?))
     }
 
     /// Starts a server, and gives the address from its line `listening on ADDR`.
