@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use tokio_rdma::{Connection, Endpoint, Fabric, Options};
+use tokio_rdma::{Connection, Endpoint, Fabric, Options, Polling};
 use tokio_rdma_load::{Load, Operation, Progress, Report};
 
 use crate::results::{Figure, Results};
@@ -24,7 +24,12 @@ pub struct Harness {
 
 /// An endpoint on a card, else on Soft-RoCE, else on the software device.
 pub fn endpoint() -> tokio_rdma::Result<Endpoint> {
-    Endpoint::builder().fabric(Fabric::Auto).build()
+    let polling =
+        env::var("TOKIO_RDMA_BENCH_POLL").map_or(Ok(Polling::default()), |mode| mode.parse());
+    Endpoint::builder()
+        .fabric(Fabric::Auto)
+        .polling(polling?)
+        .build()
 }
 
 impl Harness {

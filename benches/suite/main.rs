@@ -23,11 +23,12 @@ const HELP: &str = "\
 usage: cargo bench --bench suite -- [FILTER]...     the cases whose names start with a FILTER
        cargo bench --bench suite -- --serve ADDR    be the server of a run on another host
 
-Names start with latency, tasks, words, cas, update, read, write, send, connect, lock, threads or
-scale. Those of scale open thousands of connections, and run only if a FILTER names them.
+Names start with latency, tasks, words, cas, update, read, write, send, serial, connect, lock,
+threads or scale. Those of scale open thousands of connections, and run only if a FILTER names them.
 
   TOKIO_RDMA_BENCH_SERVER  HOST:PORT of a server. Without it, one is started on this host.
   TOKIO_RDMA_BENCH_MILLIS  how long each case lasts (1000)
+  TOKIO_RDMA_BENCH_POLL    adaptive, events or busy (adaptive)
   TOKIO_RDMA_FABRIC        verbs or soft. Without it: a card, else Soft-RoCE, else soft.";
 
 #[tokio::main(flavor = "current_thread")]

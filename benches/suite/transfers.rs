@@ -29,6 +29,9 @@ pub async fn run(harness: &mut Harness) -> Result<()> {
         if let Some(name) = harness.case(format!("latency/{word}")) {
             transfer(harness, &name, verb, 8, 1).await?;
         }
+        if let Some(name) = harness.case(format!("serial/{word}/65536")) {
+            transfer(harness, &name, verb, 1 << 16, 1).await?;
+        }
         let sizes = [64, 4096, 1 << 16, 1 << 20];
         for size in sizes.into_iter().filter(|&size| size <= largest) {
             if let Some(name) = harness.case(format!("{word}/{size}")) {

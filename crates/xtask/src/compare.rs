@@ -188,13 +188,22 @@ fn print_transfers(site: &Site) -> Result<()> {
     let (_server, addr) = site.serve(&format!("suite --serve {}:0", site.ip))?;
     let millis = if site.emulated { 200 } else { 1000 };
     let settings = format!("TOKIO_RDMA_BENCH_SERVER={addr} TOKIO_RDMA_BENCH_MILLIS={millis}");
-    println!("\n| 64 KiB a second, 16 in flight | Ours | perftest | Ratio | Target |");
+    println!(
+        "
+| 64 KiB a second, at the better of 1 and 16 in flight | Ours | perftest | Ratio | Target |"
+    );
     println!("|---|--:|--:|--:|--:|");
     for verb in ["read", "write"] {
-        let ours = site.rate(&format!("{settings} suite {verb}/65536 --bench"))?;
+        let ours = |case| site.rate(&format!("{settings} suite {case}{verb}/65536 --bench"));
         let program = format!("ib_{verb}_bw --size=65536");
-        let theirs = perftest::rate(site, &program, 16, count(site, 1024))?;
-        print_verdict(&verb.to_uppercase(), ours, theirs, 0.95);
+        let theirs = |window| perftest::rate(site, &program, window, count(site, 256));
+        let (ours, theirs) = (["serial/", ""].map(ours), [1, 16].map(theirs));
+        print_verdict(
+            &verb.to_uppercase(),
+            Rate::best(ours)?,
+            Rate::best(theirs)?,
+            0.95,
+        );
     }
     Ok(())
 }
