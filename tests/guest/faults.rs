@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use futures::future::join_all;
+use futures::future::{join_all, try_join};
 use interop::{Process, assert_each_once, example};
-use tokio_rdma::{Connection, Error, ErrorKind, Options, Outcome};
+use tokio_rdma::{Access, Connection, Error, ErrorKind, Options, Outcome};
 
 use crate::guest::*;
 
@@ -40,6 +40,49 @@ fn the_count_is_exact_under_loss_duplication_and_reordering() {
             assert_eq!(statistic("dropped") > 0, impairment.starts_with("loss"));
         }
         assert_eq!(server.terminate().last_line(), format!("counter = {total}"));
+    });
+}
+
+/// Soft-RoCE answers a repeated WRITE with a bare acknowledgement of the latest request. If that is an
+/// atomic whose own reply was lost, the requester completes it without a result.
+#[test]
+fn writes_between_the_adds_never_make_a_prior_value_wrong() {
+    alone(async {
+        let endpoint = endpoint();
+        let region = endpoint.share(16, Access::ATOMIC | Access::WRITE).unwrap();
+        let mut listener = endpoint.listen((SERVER, 0)).await.unwrap();
+        let (addr, options) = (
+            listener.local_addr(),
+            across().ack_timeout(Duration::from_millis(100)),
+        );
+        let mut priors = Vec::new();
+        for _ in 0..5 {
+            let pair = try_join(
+                endpoint.connect_with(addr, &options),
+                accept(&mut listener, &region),
+            );
+            let (client, _server) = pair.await.unwrap();
+            let (remote, word) = (client.offered_region().unwrap(), first_word(&client));
+            let _impaired = [
+                Change::netem("veth1", "delay 1ms 1ms duplicate 50%"),
+                Change::netem("veth0", "loss 10%"),
+            ];
+            for _ in 0..30 {
+                let batch = client.batch().write_slice(&remote, 8, b"data");
+                match batch.fetch_add(&word, 1).run().await {
+                    Ok(outputs) => priors.extend(outputs[1].prior()),
+                    Err(failed) => {
+                        println!("{failed}");
+                        assert_eq!(failed.error().outcome(), Outcome::Unknown);
+                        break;
+                    }
+                }
+            }
+        }
+        assert!(
+            priors.len() > 1 && priors.is_sorted_by(|a, b| a < b),
+            "{priors:?}"
+        );
     });
 }
 

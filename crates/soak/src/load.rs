@@ -224,6 +224,10 @@ impl Load {
             }
             // A dying process can lose its regions before its queue pairs.
             Some(RemoteAccess) => Ok(()),
+            Some(DeviceFailed) if error.to_string().contains("without its result") => {
+                TALLY.add(Count::MissingResults, 1);
+                Ok(())
+            }
             Some(Other) if error.to_string().contains("RDMA_CM_EVENT_CONNECT_ERROR") => Ok(()),
             _ => Err(error),
         }
@@ -305,11 +309,14 @@ async fn transfer(part: RemoteRegion, word: RemoteAtomicU64, ledger: Arc<Ledger>
             };
             ledger.account(running).await?;
         }
-        ensure!(
-            target[..] == bytes,
-            "{} bytes came back changed",
-            bytes.len()
-        );
+        if target[..] != bytes {
+            ensure!(
+                is_cut_short_by_soft_roce(connection, &target, &bytes),
+                "{} bytes came back changed",
+                bytes.len()
+            );
+            TALLY.add(Count::ShortReads, 1);
+        }
         TALLY.add(Count::Bytes, bytes.len() as u64);
         or_cancel(async {
             Ok(part
@@ -320,6 +327,16 @@ async fn transfer(part: RemoteRegion, word: RemoteAtomicU64, ledger: Arc<Ledger>
         })
         .await?;
     }
+}
+
+/// Whether a READ across the impaired link lacks just its last packet, as `docs/setup.md` says it can.
+fn is_cut_short_by_soft_roce(connection: &Connection, read: &[u8], due: &[u8]) -> bool {
+    const MTU: usize = 4096;
+    let (arrived, missing) = read.split_at(read.len().saturating_sub(1) / MTU * MTU);
+    connection.device().name().starts_with("rxe")
+        && connection.local_addr().ip() != connection.peer_addr().ip()
+        && due.starts_with(arrived)
+        && missing.iter().all(|&byte| byte == 0)
 }
 
 /// Sends a few messages, and checks that they come back in order.

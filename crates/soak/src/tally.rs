@@ -20,9 +20,11 @@ pub enum Count {
     NotApplied,
     Unknown,
     Impairments,
+    MissingResults,
+    ShortReads,
 }
 
-const NAMES: [&str; 12] = [
+const NAMES: [&str; 14] = [
     "adds, each with a prior value of its own",
     "bytes written and read back",
     "messages echoed",
@@ -35,6 +37,8 @@ const NAMES: [&str; 12] = [
     "adds not applied",
     "adds with an unknown outcome",
     "spells of netem",
+    "operations failed because Soft-RoCE gave an atomic no result",
+    "READs that Soft-RoCE completed without their last packet",
 ];
 
 #[derive(Debug)]

@@ -432,6 +432,9 @@ impl State {
                 completion,
                 self.send.wire.get(sequence).0,
             ));
+        } else if self.send.wire.lacks_a_result(sequence) {
+            self.send_failed = true;
+            self.stop(Some(explain::missing_result()));
         } else if !self.send_failed {
             self.send.retire(sequence, &mut self.stats, afterwards);
         }

@@ -1,5 +1,6 @@
 //! The requests that the device holds, in the order of posting, and their result cells.
 
+use std::hash::{BuildHasher, RandomState};
 use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -35,6 +36,8 @@ pub(super) struct Wire {
     transfer_count: u32,
     outbound_count: u32,
     cells: Cells,
+    /// What a cell holds until the device fills it. It is random and secret, so no word has it.
+    blank: u64,
     /// The sequence number of the oldest request that has not been retired.
     pub(super) head: u64,
     /// The sequence number of the next request.
@@ -48,12 +51,17 @@ impl Wire {
             cells.memory.words().len() >= size,
             "the device would write past the cells"
         );
+        let blank = RandomState::new().hash_one(());
+        for cell in cells.memory.words() {
+            cell.store(blank, Ordering::Relaxed);
+        }
         Self {
             slots: vec![NIL; size].into(),
             transfers: vec![None; size].into(),
             transfer_count: 0,
             outbound_count: 0,
             cells,
+            blank,
             head: 0,
             tail: 0,
         }
@@ -118,6 +126,18 @@ impl Wire {
         self.outbound_count += u32::from(!verb.fetches());
     }
 
+    /// Whether the device has completed an atomic, up to `last`, without giving its result.
+    #[inline(always)]
+    pub(super) fn lacks_a_result(&self, last: u64) -> bool {
+        let cells = &self.cells.memory.words()[..self.size()];
+        let mut positions =
+            (self.head..last + 1).map(|sequence| sequence as usize & (cells.len() - 1));
+        positions.any(|position| {
+            cells[position].load(Ordering::Acquire) == self.blank
+                && self.transfers[position].is_none()
+        })
+    }
+
     /// Retires the requests up to `last`, which have succeeded. `transferred` hears of each
     /// transfer, and `ended` of each request's slot, with what its cell holds.
     #[inline(always)]
@@ -140,7 +160,9 @@ impl Wire {
         }
         let (slots, cells) = (&*self.slots, &self.cells.memory.words()[..self.size()]);
         for position in retired.map(|sequence| sequence as usize & (slots.len() - 1)) {
-            ended(slots[position], cells[position].load(Ordering::Acquire));
+            let prior = cells[position].load(Ordering::Acquire);
+            cells[position].store(self.blank, Ordering::Relaxed);
+            ended(slots[position], prior);
         }
     }
 

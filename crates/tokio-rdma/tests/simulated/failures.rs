@@ -99,6 +99,23 @@ fn a_flush_that_nothing_explains_still_ends_the_connection() {
 }
 
 #[test]
+fn an_atomic_that_completes_without_a_result_gives_no_stale_one() {
+    simulate(async |world| {
+        let pair = world
+            .pair_with(Options::new().send_queue_depth(1), Options::new())
+            .await?;
+        assert_eq!(pair.word().fetch_add(1).await?, 0);
+        world.client.rig().inject_status(0, Status::SUCCESS);
+        assert_fails(
+            pair.word().fetch_add(1).await,
+            DeviceFailed,
+            &["outcome unknown", "without its result"],
+        );
+        Ok(())
+    });
+}
+
+#[test]
 fn a_post_that_fails_half_way_leaves_its_second_half_not_applied() {
     simulate_with(0..50, Default::default(), async |world| {
         let pair = world

@@ -56,6 +56,15 @@ pub(crate) fn stray_completion(completion: &Completion) -> Error {
     Error::new(ErrorKind::DeviceFailed, message)
 }
 
+/// An atomic that succeeded, and whose result cell is untouched.
+#[cold]
+pub(crate) fn missing_result() -> Error {
+    let message = "the device completed an atomic without its result, as Soft-RoCE can when a \
+                   WRITE or SEND is repeated and a reply is lost: mend the link, or give atomics a \
+                   connection of their own";
+    Error::new(ErrorKind::DeviceFailed, message)
+}
+
 /// A call on the data path that the provider refused.
 #[cold]
 pub(crate) fn refused_call(call: &str, error: io::Error) -> Error {
