@@ -21,10 +21,11 @@ pub enum Count {
     Unknown,
     Impairments,
     MissingResults,
+    UnexplainedFlushes,
     ShortReads,
 }
 
-const NAMES: [&str; 14] = [
+const NAMES: [&str; 15] = [
     "adds, each with a prior value of its own",
     "bytes written and read back",
     "messages echoed",
@@ -38,7 +39,8 @@ const NAMES: [&str; 14] = [
     "adds with an unknown outcome",
     "spells of netem",
     "operations failed because Soft-RoCE gave an atomic no result",
-    "READs that Soft-RoCE completed without their last packet",
+    "operations failed because Soft-RoCE flushed them without a reason",
+    "READs that Soft-RoCE completed without their last packets",
 ];
 
 #[derive(Debug)]
