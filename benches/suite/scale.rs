@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::time::sleep;
 use tokio_rdma::testing::Network;
-use tokio_rdma::{Endpoint, Options, RemoteAtomicU64};
+use tokio_rdma::{Endpoint, Fabric, Options, RemoteAtomicU64};
 use tokio_rdma_load::{FetchAdd, Load};
 
 use crate::harness::{self, Harness};
@@ -76,7 +76,7 @@ async fn scale(
         ];
         results.add(&name, figures);
         if count == many {
-            use_all(results, &name, &words, fresh).await?;
+            use_all(results, &name, client.fabric(), &words, fresh).await?;
         }
 
         let closing = stream::iter(words).map(async |word| word.connection().close().await);
@@ -97,12 +97,17 @@ async fn scale(
 async fn use_all(
     results: &mut Results,
     name: &str,
+    fabric: Fabric,
     words: &[RemoteAtomicU64],
     fresh: f64,
 ) -> Result<()> {
     let judge_heap = |results: &mut Results, state: &str, kib| {
         let figure = ("KiB of heap each", kib);
-        results.judge(&format!("{name}/{state}"), figure, ..=HEAP_LIMIT_KIB);
+        // The queues of the other fabrics, which stand for a card's, are on this heap too.
+        match fabric {
+            Fabric::Verbs => results.judge(&format!("{name}/{state}"), figure, ..=HEAP_LIMIT_KIB),
+            _ => results.add(&format!("{name}/{state}"), vec![figure]),
+        }
     };
     judge_heap(results, "fresh", fresh);
     let heap = system::heap_kib();
