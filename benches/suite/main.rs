@@ -42,6 +42,10 @@ async fn main() -> Result<()> {
         (["--serve"] | ["--serve", "--bench"], [addr]) => server::serve(addr).await,
         (["--child"], []) => server::serve_parent().await,
         (["--bench"], filters) => run(filters).await,
+        (["--help" | "-h", ..], _) => {
+            println!("{HELP}");
+            Ok(())
+        }
         // Cargo passes `--bench` last, and `cargo test --benches` does not pass it.
         ([.., "--bench"], _) | (["--serve", ..], _) => bail!(HELP),
         _ => {

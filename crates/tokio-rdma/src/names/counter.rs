@@ -145,6 +145,10 @@ impl Counter {
         self.handle.reconnects()
     }
 
+    pub(crate) fn is_stranded(&self) -> bool {
+        self.handle.is_stranded()
+    }
+
     /// Waits until the object is withdrawn or the connection in use ends.
     pub(crate) async fn interrupted(&self) {
         if let Ok(binding) = self.handle.binding() {

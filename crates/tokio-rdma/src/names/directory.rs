@@ -80,7 +80,8 @@ impl Directory {
 
     /// Publishes a lock that nobody holds. See [cancel safety](Self#cancel-safety).
     ///
-    /// Its fencing tokens start above those of every lock that this directory has withdrawn.
+    /// Its fencing tokens start above those of every lock that this directory has withdrawn, unless
+    /// that lock had used up all 2⁶³.
     ///
     /// A lock that is published again, or after a restart, is another lock. A holder of the old one
     /// may not have heard yet, so let the longest lease pass first.
@@ -167,9 +168,9 @@ impl Directory {
 
     fn pass_tokens_of(&self, object: &Object) {
         if let Body::Lock([tickets, _]) = &object.body
-            && let Ok(next) = tickets.peek()
-            && let floor @ ..TOKEN_LIMIT = next.saturating_add(STRAGGLERS_TOKENS)
+            && let Ok(next @ ..TOKEN_LIMIT) = tickets.peek()
         {
+            let floor = next + STRAGGLERS_TOKENS.min((TOKEN_LIMIT - next) / 2);
             self.0.first_token.fetch_max(floor, Ordering::Relaxed);
         }
     }

@@ -126,6 +126,11 @@ impl Handle {
         (self.source.as_ref()).is_some_and(|(client, _)| client.reconnects())
     }
 
+    /// Whether its connection has ended, and no other will follow.
+    pub(super) fn is_stranded(&self) -> bool {
+        !self.reconnects() && self.binding.lock().is_cut_off()
+    }
+
     /// The binding on which to try again what failed on `failed`, if that is safe and of any use.
     pub(super) async fn recover(&self, failed: &Binding, error: Error) -> Result<Arc<Binding>> {
         if error.outcome() == Outcome::NotApplied && failed.is_cut_off() && self.reconnects() {

@@ -83,10 +83,12 @@ impl<K> Default for OpenLocks<K> {
 }
 
 impl<K: Eq + Hash> OpenLocks<K> {
-    /// A handle to the queue that the lock `identity` has, or else `new`, whose queue that becomes.
+    /// A handle to the working queue of the lock `identity`, or else `new`, whose queue that becomes.
     pub(crate) fn join(&self, identity: K, new: Mutex) -> Mutex {
         let mut open = self.0.lock();
-        if let Some(shared) = open.get(&identity).and_then(Weak::upgrade) {
+        if let Some(shared) = open.get(&identity).and_then(Weak::upgrade)
+            && !shared.words.turn.is_stranded()
+        {
             return Mutex { shared, ..new };
         }
         if open.len() == open.capacity() {

@@ -165,6 +165,12 @@ fn leases_and_tokens_have_limits() {
             &["fencing tokens"],
         );
         assert_fails(mutex.try_lock().await, ErrorKind::ResourceExhausted, &[]);
+
+        directory.publish_lock_from("late", END - 1000).await?;
+        directory.withdraw("late").await?;
+        directory.publish_lock("late").await?;
+        let guard = directory.open_lock("late").await?.lock().await?;
+        assert!(guard.fencing_token() > END - 1000);
         Ok(())
     });
 }

@@ -112,3 +112,15 @@ fn a_transfer_that_was_cut_off_before_its_post_runs_on_the_new_connection() {
         Ok(())
     });
 }
+
+#[test]
+fn an_owner_whose_own_connection_has_failed_can_open_its_lock_again() {
+    simulate(0..5, async |world| {
+        let old = world.owner.directory.open_lock("ledger").await?;
+        world.host.set_port_up(false);
+        assert!(old.lock().await.is_err());
+        world.host.set_port_up(true);
+        let new = world.owner.directory.open_lock("ledger").await?;
+        new.lock().await?.unlock().await
+    });
+}
