@@ -5,7 +5,6 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::process::Command;
 use std::sync::{PoisonError, RwLock};
 
-use futures::StreamExt;
 use futures::future::try_join_all;
 use interop::{PATIENCE, Process, command};
 use tokio_rdma::{
@@ -116,9 +115,8 @@ pub async fn connect(server: &mut Process, addr: SocketAddr, options: Options) -
 }
 
 pub async fn accept(listener: &mut Listener, region: &SharedRegion) -> Result<Connection, Error> {
-    in_time(listener.next())
-        .await
-        .unwrap()?
+    in_time(listener.next_request())
+        .await?
         .accept()
         .offer(region)
         .await

@@ -135,7 +135,7 @@ impl Bench {
             2 | 3 => cancel_after(step, endpoint.connect_with(*busy_server, &options)).await,
             4 => {
                 let accepting = async {
-                    let request = listener.next().await.unwrap().unwrap();
+                    let request = listener.next_request().await.unwrap();
                     cancel_after(step / 2, request.accept().offer(&region)).await;
                 };
                 drop(future::join(endpoint.connect_with(addr, &options), accepting).await);

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use futures::StreamExt;
 use interop::{Process, command, example};
 use tokio_rdma::{ErrorKind, Options};
 
@@ -36,7 +35,7 @@ fn rdma_client_exchanges_a_message_with_us() {
         let mut listener = endpoint().listen((SERVER, 0)).await.unwrap();
         let args = format!("-s {SERVER} -p {}", listener.local_addr().port());
         let client = Process::spawn(command("rdma_client", &args));
-        let request = in_time(listener.next()).await.unwrap().unwrap();
+        let request = in_time(listener.next_request()).await.unwrap();
         let connection = request
             .accept_with(&Options::new().receive_pool(1, 16))
             .await

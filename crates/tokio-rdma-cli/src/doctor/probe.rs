@@ -2,7 +2,6 @@
 
 use std::net::IpAddr;
 
-use futures::StreamExt;
 use tokio_rdma::{Access, Endpoint, Result};
 
 use super::host;
@@ -71,13 +70,7 @@ async fn observe(endpoint: &Endpoint, ip: IpAddr) -> Result<(Seen, Seen)> {
     region.write_slice(0, &START.to_ne_bytes())?;
     let mut listener = endpoint.listen((ip, 0)).await?;
     let (addr, options) = (listener.local_addr(), endpoint.options().source(ip));
-    let accept = async {
-        match listener.next().await {
-            Some(request) => request?.accept().offer(&region).await,
-            // A listener ends only after an error, and connecting has a deadline.
-            None => std::future::pending().await,
-        }
-    };
+    let accept = async { listener.next_request().await?.accept().offer(&region).await };
     // The owner goes first, because its error is the cause of the client's.
     let (_owner, client) = tokio::try_join!(biased; accept, endpoint.connect_with(addr, &options))?;
 

@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use tokio::task::AbortHandle;
 use tokio::time::timeout;
 
-use super::handle::Handle;
+use super::handle::{Handle, OpenLocks};
 use super::reconnect::{Link, keep_connected};
 use super::session::Session;
 use super::wire::{Incarnation, malformed};
@@ -31,7 +31,7 @@ struct Inner {
     link: watch::Sender<Link>,
     reconnector: Option<AbortHandle>,
     closed: AtomicBool,
-    open_locks: sync::OpenLocks<(Option<Incarnation>, u64)>,
+    open_locks: OpenLocks,
     timeout: Duration,
 }
 
@@ -137,8 +137,7 @@ impl Client {
     /// All of this client's handles to one lock share one queue, as clones do.
     pub async fn open_lock(&self, name: &str) -> Result<sync::Mutex> {
         let handle = self.open(name, Kind::Lock).await?;
-        let identity = (handle.incarnation(), handle.binding()?.id);
-        Ok(self.0.open_locks.join(identity, handle.into_mutex()))
+        handle.into_mutex(&self.0.open_locks)
     }
 
     /// Opens the region called `name`. See [cancel safety](Self#cancel-safety).

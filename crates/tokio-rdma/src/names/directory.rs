@@ -9,13 +9,13 @@ use futures::future::try_join_all;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
-use super::handle::{Binding, Fate, Handle, Hold};
+use super::handle::{Binding, Fate, Handle, Hold, OpenLocks};
 use super::object::{Body, Notice, Object, Table};
 use super::wire::Incarnation;
 use super::words::{Word, Words};
 use super::{Counter, Entry, Kind, check_name, what_there_is};
 use crate::lock::Mutex;
-use crate::sync::{self, OpenLocks, TOKEN_LIMIT};
+use crate::sync::{self, TOKEN_LIMIT};
 use crate::{Domain, Endpoint, Error, ErrorKind, Result, SharedRegion};
 
 /// How long a withdrawal waits for clients to hear of it.
@@ -45,7 +45,7 @@ pub(super) struct Inner {
     pub(super) table: Mutex<Table>,
     pub(super) clients_seen: AtomicU64,
     words: Arc<Words>,
-    open_locks: OpenLocks<u64>,
+    open_locks: OpenLocks,
     /// Above every token of the locks that have been withdrawn.
     first_token: AtomicU64,
 }
@@ -192,8 +192,7 @@ impl Directory {
     /// [`open_counter`](Self::open_counter) does. See [cancel safety](Self#cancel-safety).
     pub async fn open_lock(&self, name: &str) -> Result<sync::Mutex> {
         let handle = self.open(name, Kind::Lock).await?;
-        let id = handle.binding()?.id;
-        Ok(self.0.open_locks.join(id, handle.into_mutex()))
+        handle.into_mutex(&self.0.open_locks)
     }
 
     async fn open(&self, name: &str, kind: Kind) -> Result<Arc<Handle>> {

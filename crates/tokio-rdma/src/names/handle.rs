@@ -11,6 +11,9 @@ use super::{Client, Counter, Kind, withdrawn};
 use crate::lock::Mutex;
 use crate::{Error, ErrorKind, Outcome, RemoteRegion, Result, sync};
 
+/// Locks by the life of their owner, which its own handles leave out, and their id.
+pub(super) type OpenLocks = sync::OpenLocks<(Option<Incarnation>, u64)>;
+
 /// An object as one connection reaches it. The owner leaves its memory alone while this lives.
 #[derive(Debug)]
 pub(super) struct Binding {
@@ -90,14 +93,15 @@ impl Handle {
         })
     }
 
-    /// The life of the owner in which a client opened it.
-    pub(super) fn incarnation(&self) -> Option<Incarnation> {
-        self.source.as_ref().map(|&(_, life)| life)
-    }
-
-    pub(super) fn into_mutex(self: Arc<Self>) -> sync::Mutex {
+    /// A handle to its lock, in the queue that `open` has for that lock if there is one.
+    pub(super) fn into_mutex(self: Arc<Self>, open: &OpenLocks) -> Result<sync::Mutex> {
+        let life = self.source.as_ref().map(|&(_, life)| life);
+        let identity = (life, self.binding()?.id);
         let tickets = Counter::new(Arc::clone(&self), 0, 0);
-        sync::Mutex::new(tickets, Counter::new(self, 1, 0))
+        Ok(open.join(
+            identity,
+            sync::Mutex::new(tickets, Counter::new(self, 1, 0)),
+        ))
     }
 
     /// The binding for an operation to keep until it is done. Its connection may have ended.

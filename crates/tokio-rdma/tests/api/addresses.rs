@@ -25,7 +25,7 @@ async fn assert_reaches(
     listener: &mut Listener,
 ) -> Result<()> {
     let (client, server) = tokio::try_join!(endpoint.connect(addr), async {
-        next_request(listener).await?.accept().await
+        listener.next_request().await?.accept().await
     })?;
     assert_eq!(client.peer_addr(), listener.local_addr());
     assert_eq!(server.local_addr(), listener.local_addr());

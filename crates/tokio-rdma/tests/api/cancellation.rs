@@ -234,7 +234,7 @@ fn a_handshake_can_be_dropped_anywhere_at_either_end() {
         let addr = listener.local_addr();
         for wake_ups in 0.. {
             let accepting = async {
-                let request = next_request(&mut listener).await.unwrap();
+                let request = listener.next_request().await.unwrap();
                 drop_after(wake_ups, request.accept_with(&options).into_future()).await
             };
             if let (_, Some(server)) = tokio::join!(clients.connect(addr), accepting) {

@@ -118,7 +118,8 @@ fn a_connection_needs_nobody_to_read_the_channel_and_outlives_its_id() {
         let (events, mut id) = dial(&endpoint, listener.local_addr(), &Options::new()).await?;
         drop(events);
         drop(start(id.established()).await);
-        let _server = next_request(&mut listener)
+        let _server = listener
+            .next_request()
             .await?
             .accept()
             .offer(&region)

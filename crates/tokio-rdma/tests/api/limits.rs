@@ -44,7 +44,7 @@ fn past_the_limit_of_pending_requests_one_is_rejected_at_once() {
         let (addr, mut open) = (listener.local_addr(), Vec::new());
         for _ in 0..2 {
             open.push(tokio::try_join!(clients.connect(addr), async {
-                let pending = next_request(&mut listener).await?;
+                let pending = listener.next_request().await?;
                 assert_fails(
                     clients.connect(addr).await,
                     Rejected,

@@ -29,7 +29,7 @@ fn a_request_shows_who_asks_for_what_and_is_accepted_with_data() {
             .private_data(b"who");
         let client = dial(&endpoint, listener.local_addr(), asking);
 
-        let request = next_request(&mut listener).await?;
+        let request = listener.next_request().await?;
         let (peer, depths) = (request.peer_addr(), request.offered_depths());
         assert_eq!(request.local_addr(), listener.local_addr());
         assert_eq!(request.private_data(), padded(b"who", 56));
@@ -66,7 +66,7 @@ fn a_rejection_carries_its_data_and_the_listener_lives_on() {
         let mut listener = listen(&endpoint).await?;
         for data in [&b"come back later"[..], &pattern(1, 148), b""] {
             let client = dial(&endpoint, listener.local_addr(), options.clone());
-            next_request(&mut listener).await?.reject(data).await?;
+            listener.next_request().await?.reject(data).await?;
             let error = assert_fails(client.await.unwrap(), Rejected, &["application refused"]);
             assert_eq!(error.reject_data().unwrap(), padded(data, 148));
         }
@@ -81,10 +81,10 @@ fn dropping_a_request_or_its_accept_rejects_it() {
         let endpoint = endpoint();
         let mut listener = listen(&endpoint).await?;
         let client = dial(&endpoint, listener.local_addr(), Options::new());
-        drop(next_request(&mut listener).await?);
+        drop(listener.next_request().await?);
         assert_fails(client.await.unwrap(), Rejected, &[]);
         let client = dial(&endpoint, listener.local_addr(), Options::new());
-        drop(next_request(&mut listener).await?.accept());
+        drop(listener.next_request().await?.accept());
         assert_fails(client.await.unwrap(), Rejected, &[]);
         Ok(())
     });
@@ -100,7 +100,7 @@ fn an_unanswered_request_holds_up_no_other() {
             listener.local_addr(),
             options.clone().connect_timeout(DEADLINE),
         );
-        let held = next_request(&mut listener).await?;
+        let held = listener.next_request().await?;
         let region = endpoint.share(8, Access::ATOMIC)?;
         for _ in 0..3 {
             let pair = Pair::connect(&endpoint, &options, &mut listener, &options, &region).await?;
@@ -118,7 +118,7 @@ fn a_client_that_gave_up_fails_only_its_own_accept() {
         let (endpoint, options) = (endpoint(), Options::new());
         let mut listener = listen(&endpoint).await?;
         let impatient = dial(&endpoint, listener.local_addr(), options.clone());
-        let request = next_request(&mut listener).await?;
+        let request = listener.next_request().await?;
         impatient.abort();
         assert!(impatient.await.unwrap_err().is_cancelled());
         // The device may finish the handshake before it has let go of the client's id.
@@ -164,7 +164,7 @@ fn private_data_arrives_whole_up_to_its_limit_and_one_byte_more_names_it() {
             assert_fails(client, Rejected, &["197 bytes"]);
         }
         let client = dial(&endpoint, listener.local_addr(), Options::new());
-        let rejecting = next_request(&mut listener).await?.reject(&[1; 149]).await;
+        let rejecting = listener.next_request().await?.reject(&[1; 149]).await;
         assert_fails(rejecting, TooLong, &["149 bytes", "is 148"]);
         assert_fails(client.await.unwrap(), Rejected, &[]);
         Ok(())
@@ -182,7 +182,7 @@ fn many_clients_at_once_all_get_in_and_share_one_counter() {
             .map(|_| dial(&endpoint, listener.local_addr(), options.clone()))
             .collect();
         for _ in &clients {
-            let accepting = next_request(&mut listener).await?.accept().offer(&region);
+            let accepting = listener.next_request().await?.accept().offer(&region);
             tokio::spawn(async { accepting.await.unwrap().closed().await });
         }
         let counting = clients.into_iter().map(|client| async {

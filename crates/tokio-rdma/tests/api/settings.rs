@@ -85,7 +85,7 @@ fn an_endpoints_options_are_the_defaults_of_both_directions() {
             .build()?;
         let mut listener = listen(&endpoint).await?;
         let (client, server) = tokio::try_join!(endpoint.connect(listener.local_addr()), async {
-            next_request(&mut listener).await?.accept().await
+            listener.next_request().await?.accept().await
         })?;
         for end in [client, server] {
             assert!(end.depths().initiator_depth() == 2 && end.private_data().starts_with(b"us"));

@@ -206,7 +206,8 @@ fn dropping_the_runtime_under_load_disconnects_and_frees_everything() {
             let mut listener = survivor.block_on(listen(&owner)).unwrap();
             let addr = listener.local_addr();
             let server = survivor.spawn(async move {
-                let server = next_request(&mut listener)
+                let server = listener
+                    .next_request()
                     .await?
                     .accept()
                     .offer(&region)

@@ -10,7 +10,7 @@ use std::{panic, thread};
 
 use tokio_rdma::{
     Access, Buffer, Connection, Endpoint, Error, ErrorKind, Listener, Options, RemoteAtomicU64,
-    RemoteRegion, Request, Result, SharedRegion,
+    RemoteRegion, Result, SharedRegion,
 };
 
 /// Long enough for an emulated guest on a busy machine.
@@ -121,10 +121,6 @@ pub async fn listen(endpoint: &Endpoint) -> Result<Listener> {
     endpoint.listen((endpoint.local_ip()?, 0)).await
 }
 
-pub async fn next_request(listener: &mut Listener) -> Result<Request> {
-    listener.next_request().await
-}
-
 /// What the connecting and the accepting end make of one handshake.
 pub async fn handshake(
     endpoint: &Endpoint,
@@ -136,7 +132,7 @@ pub async fn handshake(
     let request = tokio::select! {
         biased;
         early = &mut connecting => panic!("no request has arrived: {early:?}"),
-        request = next_request(listener) => request.unwrap(),
+        request = listener.next_request() => request.unwrap(),
     };
     tokio::join!(connecting, request.accept_with(granting).into_future())
 }

@@ -209,13 +209,8 @@ fn an_owner_can_pick_its_peers() {
         let mut listener = listen(&endpoint).await?;
         let addr = listener.local_addr();
         let serving = tokio::spawn(async move {
-            next_request(&mut listener)
-                .await?
-                .reject(b"not you")
-                .await?;
-            directory
-                .serve_one(next_request(&mut listener).await?)
-                .await
+            listener.next_request().await?.reject(b"not you").await?;
+            directory.serve_one(listener.next_request().await?).await
         });
         assert_fails(
             Client::connect(&endpoint, addr).await,

@@ -14,10 +14,7 @@ async fn meet(welcome: &[u8]) -> Result<(Result<Client>, Connection)> {
     let options = Options::new().private_data(welcome).receive_pool(2, 1024);
     let connecting = Client::builder(&endpoint).timeout(SHORT_LEASE);
     let (client, owner) = tokio::join!(connecting.connect(listener.local_addr()), async {
-        next_request(&mut listener)
-            .await?
-            .accept_with(&options)
-            .await
+        listener.next_request().await?.accept_with(&options).await
     });
     Ok((client, owner?))
 }
@@ -43,11 +40,7 @@ fn a_server_without_names_is_told_apart_at_once() {
         let mut listener = listen(&endpoint).await?;
         let (client, _accepted) =
             tokio::join!(Client::connect(&endpoint, listener.local_addr()), async {
-                next_request(&mut listener)
-                    .await?
-                    .accept()
-                    .offer(&region)
-                    .await
+                listener.next_request().await?.accept().offer(&region).await
             });
         assert_fails(
             client,
@@ -77,7 +70,8 @@ fn versions_are_agreed_or_named() {
         let (client, rejected) = tokio::join!(
             Client::connect(&owner.endpoint, listener.local_addr()),
             async {
-                next_request(&mut listener)
+                listener
+                    .next_request()
                     .await?
                     .reject(b"RDMANAME\0\x02\0\x03")
                     .await

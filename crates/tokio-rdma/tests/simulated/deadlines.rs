@@ -47,7 +47,7 @@ fn accepting_ends_at_its_deadline_unless_the_device_gives_up_first() {
         simulate(async move |world| {
             let (client, server) =
                 tokio::join!(world.clients.connect(world.listener.local_addr()), async {
-                    let request = next_request(&mut world.listener).await?;
+                    let request = world.listener.next_request().await?;
                     world.client.crash();
                     taking(seconds..=seconds, request.accept_with(&options)).await
                 });

@@ -115,7 +115,7 @@ async fn strike_in(world: &mut World, state: State, strike: impl Fn(&Host)) -> R
         State::Connecting | State::Accepting => {
             let connecting =
                 tokio::spawn(async move { clients.connect(addr).await }).map(Result::unwrap);
-            let request = next_request(&mut world.listener).await?;
+            let request = world.listener.next_request().await?;
             world.partition();
             let accepting = tokio::spawn(request.accept().into_future()).map(Result::unwrap);
             if state == State::Connecting {
@@ -258,7 +258,7 @@ fn a_request_whose_device_has_gone_cannot_be_accepted() {
     simulate(async |world| {
         let (client, server) =
             tokio::join!(world.clients.connect(world.listener.local_addr()), async {
-                let request = next_request(&mut world.listener).await?;
+                let request = world.listener.next_request().await?;
                 world.server.remove_device(0);
                 settle().await;
                 request.accept().await
@@ -277,7 +277,7 @@ fn removing_one_device_leaves_the_other_and_a_wildcard_listener() {
         async |world| {
             let mut listener = world.owner.listen("0.0.0.0:7471").await?;
             let mut connect = async |ip| {
-                let accepting = async { next_request(&mut listener).await?.accept().await };
+                let accepting = async { listener.next_request().await?.accept().await };
                 try_join(world.clients.connect((ip, 7471)), accepting).await
             };
             let ips = world.server.ips();

@@ -269,7 +269,7 @@ fn iwarp_has_no_atomics_and_its_own_private_data() {
             &[],
         );
         for data in [&b"no"[..], b""] {
-            let rejecting = async { next_request(&mut world.listener).await?.reject(data).await };
+            let rejecting = async { world.listener.next_request().await?.reject(data).await };
             let (client, rejected) = tokio::join!(world.clients.connect(addr), rejecting);
             rejected?;
             // Without data, TCP's refusal is all that iWARP tells.
