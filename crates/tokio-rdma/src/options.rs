@@ -183,7 +183,8 @@ impl Options {
         }
     }
 
-    pub(crate) fn without_offer(self) -> Self {
+    /// Undoes [`offer`](Self::offer), for a connection that starts from another's options.
+    pub fn without_offer(self) -> Self {
         Self {
             offer: None,
             ..self

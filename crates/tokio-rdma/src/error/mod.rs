@@ -117,7 +117,10 @@ pub enum ErrorKind {
 }
 
 impl Error {
-    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+    /// An error of your own, for code that builds on this crate. It is [`Outcome::NotApplied`].
+    ///
+    /// To pass on the failure of an operation use [`context`](Self::context), which keeps its outcome.
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self(Arc::new(Details {
             kind,
             outcome: Outcome::NotApplied,
@@ -176,8 +179,9 @@ impl Error {
         self.0.is_orderly_end
     }
 
-    /// Puts what was tried in front of the text.
-    pub(crate) fn context(self, tried: impl fmt::Display) -> Self {
+    /// Puts what was `tried` in front of the text. The kind, the outcome and the rest stay.
+    #[must_use]
+    pub fn context(self, tried: impl fmt::Display) -> Self {
         self.edit(|details| details.message = format!("{tried}: {}", details.message))
     }
 
@@ -273,7 +277,8 @@ pub struct BufferError<B = Buffer> {
 }
 
 impl<B> BufferError<B> {
-    pub(crate) fn new(error: Error, buffer: B) -> Self {
+    /// Joins what [`into_parts`](Self::into_parts) takes apart.
+    pub fn new(error: Error, buffer: B) -> Self {
         Self { error, buffer }
     }
 

@@ -1,5 +1,6 @@
 //! The task that keeps a reconnecting client connected.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -29,7 +30,9 @@ pub(super) async fn keep_connected(
 ) {
     let mut connection = link.borrow().session.connection.clone();
     let owner = connection.peer_addr();
-    let mut backoff = Backoff::new(connection.jitter());
+    // It differs between clients, and repeats in a seeded run.
+    let seed = BuildHasherDefault::<DefaultHasher>::new().hash_one(connection.local_addr());
+    let mut backoff = Backoff::new(seed);
     loop {
         let since = Instant::now();
         let cause = connection.closed().await;

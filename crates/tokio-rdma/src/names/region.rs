@@ -100,7 +100,7 @@ impl Region {
     pub async fn remote(&self) -> Result<RemoteRegion> {
         let binding = self.handle.live_binding().await?;
         let region = binding.parts[0].clone();
-        Ok(region.keeping(Arc::new((Arc::clone(&self.handle), binding))))
+        Ok(region.keeping((Arc::clone(&self.handle), binding)))
     }
 
     async fn transfer(

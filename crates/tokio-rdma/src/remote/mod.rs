@@ -12,5 +12,5 @@ pub use batch::Batch;
 pub use output::{IntoOutputs, Output, Outputs};
 pub use region::RemoteRegion;
 
-/// What keeps the owner from reusing the memory of a named region, while a handle can reach it.
-type Keeper = std::sync::Arc<dyn std::fmt::Debug + Send + Sync>;
+/// What [`RemoteRegion::keeping`] was given.
+type Keeper = std::sync::Arc<dyn std::any::Any + Send + Sync>;

@@ -1,6 +1,7 @@
 //! A stretch of another host's memory.
 
 use std::ops::{Bound, RangeBounds};
+use std::sync::Arc;
 
 use tokio_rdma_device::{Opcode, Remote};
 
@@ -45,9 +46,14 @@ impl RemoteRegion {
         }
     }
 
-    /// Makes this handle, and all that are made from it, keep `keeper` alive.
-    pub(crate) fn keeping(self, keeper: Keeper) -> Self {
-        let keeper = Some(keeper);
+    /// Keeps `guard` alive for as long as this handle, or any clone, slice, word or
+    /// [`Batch`](crate::Batch) that is made from it. Earlier guards stay.
+    ///
+    /// Use it for a claim on the memory that is given back on drop. The operation of a dropped
+    /// future may still be in flight by then.
+    #[must_use]
+    pub fn keeping(self, guard: impl Send + Sync + 'static) -> Self {
+        let keeper: Option<Keeper> = Some(Arc::new((guard, self.keeper)));
         Self { keeper, ..self }
     }
 

@@ -1,5 +1,7 @@
 //! Shared regions, as their owner sees them.
 
+use std::sync::Arc;
+
 use futures::future::try_join;
 use tokio_rdma::{Access, Descriptor, Options, Outcome};
 
@@ -235,6 +237,7 @@ fn a_refusal_by_the_peers_region_is_explained_and_stays_the_cause() {
             (first.outcome(), later.outcome()),
             (Outcome::Unknown, Outcome::NotApplied)
         );
+        assert_eq!(first.clone().context("ours").outcome(), Outcome::Unknown);
         assert_fails(pair.client.close().await, RemoteAccess, &phrases);
 
         // Soft-RoCE raises no event, and a card's can lose the race with the disconnect.
@@ -242,6 +245,41 @@ fn a_refusal_by_the_peers_region_is_explained_and_stays_the_cause() {
         if fabric() == tokio_rdma::Fabric::Soft {
             assert_error(&at_responder, RemoteAccess, &["IBV_EVENT_QP_ACCESS_ERR"]);
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn guards_live_as_long_as_anything_that_is_made_from_their_handle() {
+    run(async {
+        let (pair, claim) = (pair().await?, Arc::new(()));
+        let guards = || Arc::strong_count(&claim) - 1;
+        let guarded = pair.remote.clone().keeping(Arc::clone(&claim));
+        let guarded = guarded.keeping(Arc::clone(&claim));
+        let word = guarded.slice(8..)?.atomic_u64(0)?;
+        drop(guarded);
+        assert_eq!(guards(), 2);
+        let batch = pair.client.batch().fetch_add(&word, 1);
+        drop(word);
+        let running = start(batch.run()).await;
+        assert_eq!(guards(), 2);
+        running.await?;
+        assert_eq!((guards(), pair.region.load_u64(8)?), (0, 1));
+        Ok(())
+    });
+}
+
+#[test]
+fn an_offer_can_be_taken_out_of_the_options() {
+    run(async {
+        let (endpoint, asking) = (endpoint(), Options::new());
+        let mut listener = listen(&endpoint).await?;
+        let offering = Options::new().offer(&endpoint.share(8, Access::ATOMIC)?);
+        let (client, _server) = handshake(&endpoint, &asking, &mut listener, &offering).await;
+        assert_eq!(client?.offered_region()?.len(), 8);
+        let granting = offering.without_offer();
+        let (client, _server) = handshake(&endpoint, &asking, &mut listener, &granting).await;
+        assert_fails(client?.offered_region(), InvalidDescriptor, &[]);
         Ok(())
     });
 }

@@ -73,3 +73,14 @@ fn an_error_converts_to_io_error_and_back_with_its_source() {
         Ok(())
     });
 }
+
+#[test]
+fn a_program_can_make_errors_of_its_own() {
+    let error = Error::new(NotFound, "no shard 7").context("cannot route");
+    let (error, kept) = BufferError::new(error, [7]).into_parts();
+    assert_eq!(error.to_string(), "cannot route: no shard 7");
+    assert_eq!(
+        (error.kind(), error.outcome(), kept),
+        (NotFound, Outcome::NotApplied, [7])
+    );
+}
