@@ -2,12 +2,14 @@
 
 mod heap;
 
-use std::env;
 use std::hint::black_box;
+use std::net::SocketAddr;
 use std::pin::Pin;
+use std::{env, future, thread};
 
 use anyhow::{Result, bail, ensure};
 use benches::instant;
+use tokio::runtime;
 use tokio::task::JoinSet;
 use tokio_rdma::{Endpoint, Fabric, Options, RemoteAtomicU64};
 
@@ -19,7 +21,7 @@ async fn main() -> Result<()> {
         [tasks, each, flag] if flag == "combine" => (tasks.parse()?, each.parse()?, true),
         _ => bail!("usage: adds TASKS EACH [combine]"),
     };
-    let server = benches::offer_word(&Endpoint::builder().fabric(Fabric::Soft).build()?).await?;
+    let server = serve_on_another_thread().await?;
     let options = Options::new().combine(combine);
     let endpoint = instant::builder()?.options(options).build()?;
     let connection = endpoint.connect(server).await?;
@@ -35,6 +37,18 @@ async fn main() -> Result<()> {
     ensure!(sum == (0..adds).sum(), "the prior values are wrong");
     println!("{allocations}");
     Ok(())
+}
+
+/// An accept can finish after its connect has, and its allocations are not to count as the adds'.
+async fn serve_on_another_thread() -> Result<SocketAddr> {
+    let runtime = runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    let listening = runtime.spawn(async {
+        benches::offer_word(&Endpoint::builder().fabric(Fabric::Soft).build()?).await
+    });
+    thread::spawn(move || runtime.block_on(future::pending::<()>()));
+    Ok(listening.await??)
 }
 
 /// Gives the sum of the prior values, and the allocations made once the tasks were spawned.
