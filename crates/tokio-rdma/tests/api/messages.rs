@@ -65,7 +65,7 @@ fn receives_are_posted_before_the_handshake_ends() {
         let addr = listener.local_addr();
         tokio::try_join!(
             async { greet(endpoint.connect_with(addr, &options).await?).await },
-            async { greet(listener.next_request().await?.accept_with(&options).await?,).await },
+            async { greet(listener.next_request().await?.accept_with(&options).await?).await },
         )
         .map(drop)
     });
