@@ -84,31 +84,34 @@ macro_rules! doc_directory {
     };
 }
 
-pub mod cm;
-mod connection;
-mod device;
-mod endpoint;
-mod error;
-mod lock;
+// The layers, from the bottom up. Each imports only those before it, which `tests/layers.rs` checks.
+mod base;
+
 mod memory;
-pub mod names;
-mod once_map;
-mod options;
+
 mod queue;
-mod remote;
-mod stats;
+
+mod link;
+
+mod api;
+
+pub mod names;
 pub mod sync;
 #[cfg(feature = "testing")]
 pub mod testing;
-mod verb;
 
-pub use cm::listener::{Accept, Listener, Request};
-pub use connection::{Connection, Depths, Message, Messages};
-pub use device::{AtomicCap, Device, LinkLayer, Port, Transport};
-pub use endpoint::{Builder, Endpoint, Fabric};
-pub use error::{BufferError, Error, ErrorKind, Outcome, Result};
-pub use memory::{Access, Buffer, Descriptor, Domain, SharedRegion};
-pub use options::Options;
-pub use queue::Polling;
-pub use remote::{Batch, IntoOutputs, Output, Outputs, RemoteAtomicU64, RemoteRegion};
-pub use stats::Stats;
+pub use api::cm;
+pub use api::connection::{Connection, Messages};
+pub use api::device::{AtomicCap, Device, LinkLayer, Port, Transport};
+pub use api::endpoint::{Builder, Endpoint, Fabric};
+pub use api::listener::{Accept, Listener, Request};
+pub use api::options::Options;
+pub use api::remote::{Batch, IntoOutputs, Output, Outputs, RemoteAtomicU64, RemoteRegion};
+pub use api::shared_region::SharedRegion;
+pub use base::error::{Error, ErrorKind, Outcome, Result};
+pub use base::stats::Stats;
+pub use link::Depths;
+pub use memory::{Access, Buffer, BufferError, Descriptor, Domain};
+pub use queue::{Message, Polling};
+
+use base::mutex as lock;

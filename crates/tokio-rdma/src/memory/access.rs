@@ -5,7 +5,7 @@ use std::ops::{BitOr, BitOrAssign};
 
 use tokio_rdma_device as dev;
 
-use crate::{Error, ErrorKind, Result};
+use crate::base::error::{Error, ErrorKind, Result};
 
 /// What peers may do to a region. Combine rights with `|`; none implies another.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

@@ -10,8 +10,8 @@ use std::{fmt, mem, slice};
 
 use tokio_rdma_device::{self as dev, Segment};
 
-use super::{Arena, Pool, Scope};
-use crate::{BufferError, Error, ErrorKind, Result};
+use super::{BufferError, DevicePd, Pool, RegisteredMemory};
+use crate::base::error::{Error, ErrorKind, Result};
 
 /// Bytes that a device can use and no peer can reach. It derefs to `[u8]`.
 ///
@@ -32,19 +32,22 @@ pub struct Buffer {
 /// The sole right to `capacity` bytes at `offset` in an arena.
 #[derive(Debug)]
 pub(super) struct Block {
-    arena: Arc<Arena>,
+    arena: Arc<RegisteredMemory>,
     offset: usize,
     capacity: usize,
     /// At most `capacity`.
     len: usize,
-    /// The scope that used it last, and the arena's key there.
-    scope: u64,
+    /// The pd that used it last, and the arena's key there.
+    pd: u64,
     lkey: u32,
 }
 
 impl Block {
     /// Divides up an arena that is new, and so has no blocks yet.
-    pub(super) fn carve(arena: Arc<Arena>, capacity: usize) -> impl Iterator<Item = Box<Self>> {
+    pub(super) fn carve(
+        arena: Arc<RegisteredMemory>,
+        capacity: usize,
+    ) -> impl Iterator<Item = Box<Self>> {
         let count = arena.memory().len().checked_div(capacity).unwrap_or(1);
         (0..count).map(move |index| {
             let (arena, offset) = (Arc::clone(&arena), index * capacity);
@@ -53,7 +56,7 @@ impl Block {
                 offset,
                 capacity,
                 len: 0,
-                scope: Scope::NONE,
+                pd: DevicePd::NONE,
                 lkey: 0,
             })
         })
@@ -80,7 +83,10 @@ impl Buffer {
     /// # Ok(()) }
     /// ```
     pub fn from_owner<T: AsMut<[u8]> + Send + 'static>(owner: T) -> Self {
-        Self::whole(Arena::from_owner(owner, dev::Access::LOCAL_WRITE))
+        Self::whole(RegisteredMemory::from_owner(
+            owner,
+            dev::Access::LOCAL_WRITE,
+        ))
     }
 
     /// Deregisters the memory, and returns the value that [`from_owner`](Self::from_owner) took.
@@ -91,7 +97,8 @@ impl Buffer {
     ///
     /// Dropping the future drops the value.
     pub async fn into_owner<T: Send + 'static>(mut self) -> Result<T, BufferError> {
-        if let Err(error) = Arena::check_owner::<T>(self.block.as_ref().map(|block| &*block.arena))
+        if let Err(error) =
+            RegisteredMemory::check_owner::<T>(self.block.as_ref().map(|block| &*block.arena))
         {
             return Err(BufferError::new(error, self));
         }
@@ -142,7 +149,7 @@ impl Buffer {
     }
 
     /// All of an arena that is new.
-    pub(super) fn whole(arena: Arc<Arena>) -> Self {
+    pub(super) fn whole(arena: Arc<RegisteredMemory>) -> Self {
         let len = arena.memory().len();
         let block = Block::carve(arena, len)
             .next()
@@ -158,29 +165,29 @@ impl Buffer {
         }
     }
 
-    /// Looks up its key in `scope`. False if it has to be [registered](Self::register) first.
+    /// Looks up its key in `pd`. False if it has to be [registered](Self::register) first.
     #[inline]
-    pub(crate) fn find_key(&mut self, scope: &Scope) -> bool {
+    pub(crate) fn find_key(&mut self, pd: &DevicePd) -> bool {
         let Some(block) = &mut self.block else {
             return true;
         };
-        if block.scope == scope.id() || block.capacity == 0 {
+        if block.pd == pd.id() || block.capacity == 0 {
             return true;
         }
-        let Some(lkey) = block.arena.lkey(scope) else {
+        let Some(lkey) = block.arena.lkey(pd) else {
             return false;
         };
-        (block.scope, block.lkey) = (scope.id(), lkey);
+        (block.pd, block.lkey) = (pd.id(), lkey);
         true
     }
 
-    /// Makes its segments valid in `scope`.
-    pub(crate) async fn register(&mut self, scope: &Scope) -> Result<()> {
-        if !self.find_key(scope)
+    /// Makes its segments valid in `pd`.
+    pub(crate) async fn register(&mut self, pd: &DevicePd) -> Result<()> {
+        if !self.find_key(pd)
             && let Some(block) = &mut self.block
         {
-            block.lkey = block.arena.register(scope).await?.lkey;
-            block.scope = scope.id();
+            block.lkey = block.arena.register(pd).await?.lkey;
+            block.pd = pd.id();
         }
         Ok(())
     }
@@ -322,10 +329,10 @@ impl Payload {
         self.buffers()[index].segment(offset, most)
     }
 
-    /// Makes its segments valid in `scope`.
-    pub(crate) async fn register(&mut self, scope: &Scope) -> Result<()> {
+    /// Makes its segments valid in `pd`.
+    pub(crate) async fn register(&mut self, pd: &DevicePd) -> Result<()> {
         for buffer in self.buffers_mut() {
-            buffer.register(scope).await?;
+            buffer.register(pd).await?;
         }
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! How a region is named on the wire.
 
 use super::Access;
-use crate::{Error, ErrorKind, Result};
+use crate::base::error::{Error, ErrorKind, Result};
 
 /// All that a peer needs to reach a region: its address, length, key and rights.
 ///

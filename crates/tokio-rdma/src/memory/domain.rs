@@ -7,10 +7,10 @@ use std::sync::{Arc, Weak};
 use futures::TryFutureExt;
 use tokio_rdma_device::{self as dev, DeviceInfo, ProtectionDomain};
 
-use super::{Arena, Bounce, Pools};
-use crate::lock::Mutex;
-use crate::once_map::OnceMap;
-use crate::{Error, Result};
+use super::{Bounce, Pools, RegisteredMemory};
+use crate::base::error::{Error, Result};
+use crate::base::mutex::Mutex;
+use crate::base::once_map::OnceMap;
 
 /// A trust domain: a set of connections whose peers may all reach the same regions.
 ///
@@ -22,7 +22,7 @@ use crate::{Error, Result};
 /// It stands for one protection domain on each device that it is used with. Clones are the same
 /// domain.
 #[derive(Clone)]
-pub struct Domain(Arc<OnceMap<Arc<Scope>>>);
+pub struct Domain(Arc<OnceMap<Arc<DevicePd>>>);
 
 impl Domain {
     /// A domain in which nothing is shared yet.
@@ -30,11 +30,11 @@ impl Domain {
         Self(Arc::new(OnceMap::new()))
     }
 
-    pub(crate) async fn on(&self, device: &Arc<dyn dev::Device>) -> Result<Arc<Scope>> {
+    pub(crate) async fn on(&self, device: &Arc<dyn dev::Device>) -> Result<Arc<DevicePd>> {
         let create = || {
             let device = Arc::clone(device);
             let domain = device.create_domain().map_err(Error::from_device);
-            domain.map_ok(|domain| Arc::new(Scope::new(device, domain)))
+            domain.map_ok(|domain| Arc::new(DevicePd::new(device, domain)))
         };
         self.0.get_or_make(device.info().id, create).await
     }
@@ -54,22 +54,22 @@ impl fmt::Debug for Domain {
 
 /// A [`Domain`] on one device: where keys mean something. It outlives its queue pairs.
 #[derive(Debug)]
-pub(crate) struct Scope {
+pub(crate) struct DevicePd {
     id: u64,
     device: Arc<dyn dev::Device>,
     domain: Arc<dyn ProtectionDomain>,
-    /// What is registered here, so that it can be deregistered when the scope ends.
-    arenas: Mutex<Vec<Weak<Arena>>>,
+    /// What is registered here, so that it can be deregistered when the pd ends.
+    arenas: Mutex<Vec<Weak<RegisteredMemory>>>,
     /// Peers can write these, so no other domain may use them.
     bounces: Pools,
 }
 
-impl Scope {
-    /// An id that no scope has.
+impl DevicePd {
+    /// An id that no pd has.
     pub(super) const NONE: u64 = 0;
 
     pub(crate) fn new(device: Arc<dyn dev::Device>, domain: Arc<dyn ProtectionDomain>) -> Self {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(Scope::NONE + 1);
+        static NEXT_ID: AtomicU64 = AtomicU64::new(DevicePd::NONE + 1);
         Self {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             device,
@@ -102,7 +102,7 @@ impl Scope {
         self.bounces.take(len).map(Bounce::new)
     }
 
-    pub(super) fn remember(&self, arena: &Arc<Arena>) {
+    pub(super) fn remember(&self, arena: &Arc<RegisteredMemory>) {
         let mut arenas = self.arenas.lock();
         if arenas.len() == arenas.capacity() {
             arenas.retain(|arena| arena.strong_count() > 0);
@@ -114,7 +114,7 @@ impl Scope {
     }
 }
 
-impl Drop for Scope {
+impl Drop for DevicePd {
     fn drop(&mut self) {
         for arena in self.arenas.lock().iter().filter_map(Weak::upgrade) {
             arena.forget(self.id);

@@ -1,24 +1,26 @@
 //! Memory that devices use: private buffers, shared regions, and the domains that keep peers apart.
 
 mod access;
-mod arena;
 mod buffer;
+mod buffer_error;
 mod descriptor;
 mod domain;
+mod exposure;
 mod pool;
-mod region;
+mod registered;
 
 pub use access::Access;
-pub(crate) use arena::Arena;
 pub use buffer::Buffer;
 pub(crate) use buffer::{Bounce, Payload};
+pub use buffer_error::BufferError;
 pub use descriptor::Descriptor;
+pub(crate) use domain::DevicePd;
 pub use domain::Domain;
-pub(crate) use domain::Scope;
+pub(crate) use exposure::Exposure;
 pub(crate) use pool::{Pool, Pools};
-pub use region::SharedRegion;
+pub(crate) use registered::RegisteredMemory;
 
-use crate::{Error, ErrorKind, Result};
+use crate::base::error::{Error, ErrorKind, Result};
 
 /// The size and the alignment of an atomic's word.
 pub(crate) const WORD: usize = size_of::<u64>();

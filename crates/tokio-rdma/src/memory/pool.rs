@@ -5,9 +5,9 @@ use std::sync::{Arc, OnceLock};
 use tokio_rdma_device as dev;
 
 use super::buffer::Block;
-use super::{Arena, Buffer};
-use crate::Result;
-use crate::lock::Mutex;
+use super::{Buffer, RegisteredMemory};
+use crate::base::error::Result;
+use crate::base::mutex::Mutex;
 
 /// A cache line, so that two buffers never share one.
 const SMALLEST: usize = 64;
@@ -43,12 +43,16 @@ impl Pool {
     }
 
     /// Memory for `count` more buffers.
-    pub(crate) fn allocate(&self, count: usize, access: dev::Access) -> Result<Arc<Arena>> {
-        Arena::zeroed(self.capacity.saturating_mul(count), access)
+    pub(crate) fn allocate(
+        &self,
+        count: usize,
+        access: dev::Access,
+    ) -> Result<Arc<RegisteredMemory>> {
+        RegisteredMemory::zeroed(self.capacity.saturating_mul(count), access)
     }
 
     /// Cuts all of `arena` into free buffers.
-    pub(crate) fn add(&self, arena: Arc<Arena>) {
+    pub(crate) fn add(&self, arena: Arc<RegisteredMemory>) {
         self.free.lock().extend(Block::carve(arena, self.capacity));
     }
 
@@ -99,7 +103,7 @@ impl Pools {
     /// A buffer of `len` bytes, which hold whatever they held last.
     pub(crate) fn take(&self, len: usize) -> Result<Buffer> {
         if len > LARGEST {
-            return Arena::zeroed(len, self.access).map(Buffer::whole);
+            return RegisteredMemory::zeroed(len, self.access).map(Buffer::whole);
         }
         let capacity = len.max(SMALLEST).next_power_of_two();
         let class = &self.classes[(capacity / SMALLEST).ilog2() as usize];

@@ -9,11 +9,11 @@ use std::{fmt, str, thread};
 use tokio::task::{coop, yield_now};
 use tokio_rdma_device::Engine;
 
-use super::Afterwards;
+use super::Deferred;
 use super::shard::{Expecting, Shard};
-use super::wr_id::Lane;
-use crate::error::explain;
-use crate::{Error, Result};
+use super::wr_id::QueueId;
+use crate::base::choice::parse_choice;
+use crate::base::error::{Error, Result, explain};
 
 /// How long adaptive polling goes on after the last sign of life.
 const SPIN_WINDOW: Duration = Duration::from_micros(200);
@@ -54,7 +54,7 @@ impl str::FromStr for Polling {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        crate::options::parse_choice(text, "polling mode", &Self::NAMES)
+        parse_choice(text, "polling mode", &Self::NAMES)
     }
 }
 
@@ -74,9 +74,9 @@ pub(super) struct Turn {
 #[derive(Debug)]
 pub(super) struct Driver {
     shard: Arc<Shard>,
-    afterwards: Afterwards,
+    deferred: Deferred,
     /// Lanes whose post is held back for a wave.
-    due: Vec<Lane>,
+    due: Vec<QueueId>,
     /// A notification has been asked for and not yet taken.
     armed: bool,
 }
@@ -85,7 +85,7 @@ impl Driver {
     pub(super) fn new(shard: Arc<Shard>) -> Self {
         Self {
             shard,
-            afterwards: Afterwards::default(),
+            deferred: Deferred::default(),
             due: Vec::new(),
             armed: false,
         }
@@ -116,10 +116,10 @@ impl Driver {
 
     /// Polls once, and posts what is due.
     pub(super) fn turn(&mut self) -> Turn {
-        let (completions, more) = self.shard.reap(&mut self.afterwards);
+        let (completions, more) = self.shard.reap(&mut self.deferred);
         let completed = completions > 0;
         if completed {
-            self.afterwards.run();
+            self.deferred.run();
         }
         let mut outlook = self.shard.outlook();
         let tended = outlook.must_flush || !self.due.is_empty();

@@ -9,11 +9,12 @@ use std::{iter, mem};
 use tokio::task::coop;
 use tokio_rdma_device::Opcode;
 
-use super::slots::{Company, NIL, SlotId};
+use super::slots::{BatchRole, NIL, SlotId};
 use super::state::{Phase, State};
-use super::{Afterwards, Few, Finished, Operation, Queue};
-use crate::lock::MutexGuard;
-use crate::{Message, Outcome, Result};
+use super::{Deferred, Few, Finished, Operation, Queue};
+use crate::base::error::{Outcome, Result};
+use crate::base::mutex::MutexGuard;
+use crate::queue::Message;
 
 /// A claim on one operation's slot, from the first poll on. Dropping it cancels the operation.
 #[derive(Debug)]
@@ -46,7 +47,7 @@ impl Queue {
                 return operation.refused();
             }
             state.stats.operations += 1;
-            ticket.slot = state.send.slots.push(operation, Company::Alone);
+            ticket.slot = state.send.slots.push(operation, BatchRole::Alone);
             self.dispatch(&mut state);
         }
         poll_fn(|cx| ticket.poll_finished(cx)).await
@@ -69,9 +70,9 @@ impl Queue {
             }
             state.stats.operations += operations.len() as u64;
             let companies =
-                iter::once(Company::Leads(requests)).chain(iter::repeat(Company::Follows));
-            for (operation, company) in operations.into_iter().zip(companies) {
-                batch.slots.push(state.send.slots.push(operation, company));
+                iter::once(BatchRole::Leads(requests)).chain(iter::repeat(BatchRole::Follows));
+            for (operation, role) in operations.into_iter().zip(companies) {
+                batch.slots.push(state.send.slots.push(operation, role));
             }
             self.dispatch(&mut state);
         }
@@ -99,12 +100,12 @@ impl Queue {
 
     #[cold]
     fn cancel(&self, slots: &[SlotId]) {
-        let mut afterwards = Afterwards::default();
+        let mut deferred = Deferred::default();
         let mut state = self.state.lock();
-        state.send.cancel(slots, &mut afterwards);
+        state.send.cancel(slots, &mut deferred);
         self.settle(&mut state);
         drop(state);
-        afterwards.run();
+        deferred.run();
     }
 }
 

@@ -7,6 +7,7 @@
 mod combine;
 mod driver;
 mod futures;
+mod message;
 #[cfg(all(test, tokio_rdma_loom))]
 mod model;
 mod pieces;
@@ -21,21 +22,22 @@ mod wire;
 mod wr_id;
 
 use std::mem;
-use std::panic::{self, AssertUnwindSafe};
 use std::task::Waker;
 
 use tokio_rdma_device::{Opcode, SendFlags};
 
 pub use self::driver::Polling;
 pub(crate) use self::futures::{Reader, Ticket};
+pub use self::message::Message;
 pub(crate) use self::pieces::PieceLimits;
 pub(crate) use self::receive::Supply;
 pub(crate) use self::send::SendLimits;
-pub(crate) use self::shard::{Booking, Shard};
+pub(crate) use self::shard::{CqReservation, Shard};
 pub(crate) use self::shards::Shards;
-pub(crate) use self::state::{Attention, Backlog, Pulse, Queue, QueueParts};
+pub(crate) use self::state::{Backlog, Progress, Queue, QueueEvent, QueueParts};
 pub(crate) use self::wire::Cells;
-use crate::Outcome;
+use crate::base::error::Outcome;
+use crate::base::panic::catch_panic;
 use crate::memory::Payload;
 
 /// A list for the operations of a batch, which needs no allocation for the usual few.
@@ -84,7 +86,7 @@ pub(crate) struct Finished {
 
 /// What has to wait until the locks are released, because it runs code of the user's.
 #[derive(Debug, Default)]
-struct Afterwards {
+struct Deferred {
     wakers: Vec<Waker>,
     payloads: Vec<Payload>,
     /// Kept apart from the lists, so that cancelling one operation allocates nothing.
@@ -92,7 +94,7 @@ struct Afterwards {
     stale_payload: Payload,
 }
 
-impl Afterwards {
+impl Deferred {
     #[inline]
     fn wake(&mut self, waker: Waker) {
         self.wakers.push(waker);
@@ -111,18 +113,13 @@ impl Afterwards {
     #[inline]
     fn run(&mut self) {
         for waker in self.wakers.drain(..) {
-            contain(|| waker.wake());
+            catch_panic(|| waker.wake());
         }
         if !matches!(self.stale_payload, Payload::None) {
-            contain(|| drop(mem::take(&mut self.stale_payload)));
+            catch_panic(|| drop(mem::take(&mut self.stale_payload)));
             self.payloads
                 .drain(..)
-                .for_each(|payload| contain(|| drop(payload)));
+                .for_each(|payload| catch_panic(|| drop(payload)));
         }
     }
-}
-
-#[inline]
-fn contain(users_code: impl FnOnce()) {
-    drop(panic::catch_unwind(AssertUnwindSafe(users_code)));
 }

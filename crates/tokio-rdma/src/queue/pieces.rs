@@ -87,7 +87,7 @@ mod tests {
     use tokio_rdma_device::Remote;
 
     use super::*;
-    use crate::Buffer;
+    use crate::memory::Buffer;
 
     #[test]
     fn pieces_cover_the_buffers_once_and_in_order_within_the_limits() {

@@ -9,17 +9,17 @@ use std::{io, mem};
 use slab::Slab;
 use tokio_rdma_device::{Completion, QueuePair};
 
-use super::Afterwards;
-use super::wr_id::{Lane, WrId};
-use crate::memory::{Pool, Scope};
-use crate::{Buffer, Message};
+use super::Deferred;
+use super::wr_id::{QueueId, WrId};
+use crate::memory::{Buffer, DevicePd, Pool};
+use crate::queue::Message;
 
 /// Where the library gets the buffers that it posts by itself.
 #[derive(Debug)]
 pub(crate) struct Supply {
-    /// Holds only buffers that are registered in `scope`.
+    /// Holds only buffers that are registered in `pd`.
     pub(crate) pool: Arc<Pool>,
-    pub(crate) scope: Arc<Scope>,
+    pub(crate) pd: Arc<DevicePd>,
     pub(crate) size: usize,
 }
 
@@ -38,7 +38,7 @@ pub(super) struct ReceiveQueue {
 }
 
 impl ReceiveQueue {
-    pub(super) fn new(lane: Lane, depth: usize, supply: Option<Supply>) -> Self {
+    pub(super) fn new(lane: QueueId, depth: usize, supply: Option<Supply>) -> Self {
         let (posted, unread) = (VecDeque::new(), VecDeque::new());
         Self {
             ids: WrId::receive(lane),
@@ -77,10 +77,10 @@ impl ReceiveQueue {
     /// Posts from the pool until the queue is full or the pool is empty.
     pub(super) fn refill(&mut self, pair: &mut dyn QueuePair) -> io::Result<()> {
         while !self.is_full()
-            && let Some(Supply { pool, scope, size }) = &self.supply
+            && let Some(Supply { pool, pd, size }) = &self.supply
             && let Some(mut buffer) = pool.try_take(*size)
         {
-            let registered = buffer.find_key(scope);
+            let registered = buffer.find_key(pd);
             debug_assert!(registered, "the pool is given only registered memory");
             self.post(pair, buffer)?;
         }
@@ -88,11 +88,7 @@ impl ReceiveQueue {
     }
 
     /// Turns the oldest buffer into a message. False if `completion` is not that buffer's.
-    pub(super) fn complete(
-        &mut self,
-        completion: &Completion,
-        afterwards: &mut Afterwards,
-    ) -> bool {
+    pub(super) fn complete(&mut self, completion: &Completion, deferred: &mut Deferred) -> bool {
         if WrId(completion.id).sequence_from(self.head) != self.head {
             return false;
         }
@@ -101,7 +97,7 @@ impl ReceiveQueue {
         };
         self.head += 1;
         self.unread.push_back(Message::new(buffer, completion));
-        self.wake_readers(afterwards);
+        self.wake_readers(deferred);
         true
     }
 
@@ -110,13 +106,13 @@ impl ReceiveQueue {
     }
 
     /// No more messages will come. Unless the queue pair is `destroyed`, posted memory is leaked.
-    pub(super) fn end(&mut self, destroyed: bool, afterwards: &mut Afterwards) -> Option<Supply> {
+    pub(super) fn end(&mut self, destroyed: bool, deferred: &mut Deferred) -> Option<Supply> {
         if !destroyed {
             mem::forget(mem::take(&mut self.posted));
         } else if self.supply.is_some() {
             self.posted.clear();
         }
-        self.wake_readers(afterwards);
+        self.wake_readers(deferred);
         self.supply.take()
     }
 
@@ -126,13 +122,13 @@ impl ReceiveQueue {
     }
 
     /// Wakes them all, since any one of them may be cancelled before it takes the message.
-    fn wake_readers(&mut self, afterwards: &mut Afterwards) {
+    fn wake_readers(&mut self, deferred: &mut Deferred) {
         for waker in self
             .readers
             .iter_mut()
             .filter_map(|(_, waker)| waker.take())
         {
-            afterwards.wake(waker);
+            deferred.wake(waker);
         }
     }
 }

@@ -8,13 +8,14 @@ use tokio_rdma_device::{Opcode, Remote, Segment, SendFlags, SendRequest};
 
 use super::combine::{Combiner, Group};
 use super::pieces::{Cursor, Piece, PieceLimits};
-use super::slots::{Company, NIL, Slot, SlotId, Slots, Stage};
+use super::slots::{BatchRole, NIL, Slot, SlotId, Slots, Stage};
 use super::wave::Wave;
 use super::wire::{Cells, Wire};
-use super::wr_id::{Lane, WrId};
-use super::{Afterwards, Finished};
-use crate::verb::Verb;
-use crate::{Outcome, Stats};
+use super::wr_id::{QueueId, WrId};
+use super::{Deferred, Finished};
+use crate::base::error::Outcome;
+use crate::base::stats::Stats;
+use crate::base::verb::Verb;
 
 /// A transfer this long takes far more time than a completion does.
 const LONG_TRANSFER: u32 = 32 << 10;
@@ -64,7 +65,7 @@ pub(super) struct SendQueue {
 }
 
 impl SendQueue {
-    pub(super) fn new(lane: Lane, limits: SendLimits, cells: Cells) -> Self {
+    pub(super) fn new(lane: QueueId, limits: SendLimits, cells: Cells) -> Self {
         let wire = Wire::new(limits.depth, cells);
         Self {
             limits,
@@ -116,16 +117,16 @@ impl SendQueue {
         let combine = self.limits.combine && several;
         while let Some(id) = self.slots.first() {
             let slot = &self.slots[id];
-            let went = match (&slot.opcode, slot.company) {
-                (&Opcode::FetchAdd { remote, addend }, Company::Alone) if combine => {
+            let went = match (&slot.opcode, slot.role) {
+                (&Opcode::FetchAdd { remote, addend }, BatchRole::Alone) if combine => {
                     self.add_or_join(id, remote, addend, stats)
                 }
-                (_, Company::Leads(requests))
+                (_, BatchRole::Leads(requests))
                     if slot.stage == Stage::Waiting && !self.has_room(requests) =>
                 {
                     false
                 }
-                (Opcode::FetchAdd { .. } | Opcode::CompareSwap { .. }, Company::Alone)
+                (Opcode::FetchAdd { .. } | Opcode::CompareSwap { .. }, BatchRole::Alone)
                     if !combine =>
                 {
                     self.add_atomics(u32::MAX)
@@ -261,7 +262,7 @@ impl SendQueue {
 
     /// Finishes every operation up to the request `sequence`, which has succeeded.
     #[inline(never)]
-    pub(super) fn retire(&mut self, sequence: u64, stats: &mut Stats, afterwards: &mut Afterwards) {
+    pub(super) fn retire(&mut self, sequence: u64, stats: &mut Stats, deferred: &mut Deferred) {
         let (slots, done) = (&mut self.slots, Stage::Done(self.wave.number()));
         let mut claimable = 0;
         let transferred = |verb, len| stats.count_bytes(verb, len);
@@ -272,10 +273,10 @@ impl SendQueue {
                 slot.stage = done;
                 claimable += 1;
                 if let Some(waker) = slot.waker.take() {
-                    afterwards.wake(waker);
+                    deferred.wake(waker);
                 } else if slot.abandoned {
                     claimable -= 1;
-                    discard(slots, id, afterwards);
+                    discard(slots, id, deferred);
                 }
                 id = next;
             }
@@ -312,21 +313,18 @@ impl SendQueue {
 
     /// Lets go of the operations of one future. They are withdrawn if none has been posted, and
     /// otherwise all go on: a batch is never cut short.
-    pub(super) fn cancel(&mut self, ids: &[SlotId], afterwards: &mut Afterwards) {
+    pub(super) fn cancel(&mut self, ids: &[SlotId], deferred: &mut Deferred) {
         let withdraw = ids
             .first()
             .is_some_and(|&id| self.slots[id].stage == Stage::Waiting);
         for &id in ids {
-            afterwards.stale_waker = self.slots[id]
-                .waker
-                .take()
-                .or(afterwards.stale_waker.take());
+            deferred.stale_waker = self.slots[id].waker.take().or(deferred.stale_waker.take());
             if withdraw {
                 self.blocked &= self.slots.first() != Some(id);
                 self.slots.unlink(id);
             }
             if withdraw || self.is_finished(id) {
-                afterwards.discard(self.claim(id).payload);
+                deferred.discard(self.claim(id).payload);
             } else {
                 self.slots[id].abandoned = true;
             }
@@ -334,7 +332,7 @@ impl SendQueue {
     }
 
     /// Fails all that is unfinished. Unless the queue pair is `destroyed`, posted memory is leaked.
-    pub(super) fn fail_all(&mut self, destroyed: bool, afterwards: &mut Afterwards) {
+    pub(super) fn fail_all(&mut self, destroyed: bool, deferred: &mut Deferred) {
         if !destroyed {
             self.wire.leak_cells();
         }
@@ -350,9 +348,9 @@ impl SendQueue {
                 slot.payload.leak();
             }
             if slot.abandoned {
-                afterwards.discard(self.claim(id).payload);
+                deferred.discard(self.claim(id).payload);
             } else if let Some(waker) = slot.waker.take() {
-                afterwards.wake(waker);
+                deferred.wake(waker);
             }
         }
         self.wire.head = self.wire.tail;
@@ -370,6 +368,6 @@ impl SendQueue {
 /// Frees a slot that no future will claim.
 #[cold]
 #[inline(never)]
-fn discard(slots: &mut Slots, id: SlotId, afterwards: &mut Afterwards) {
-    afterwards.discard(slots.release(id).payload);
+fn discard(slots: &mut Slots, id: SlotId, deferred: &mut Deferred) {
+    deferred.discard(slots.release(id).payload);
 }

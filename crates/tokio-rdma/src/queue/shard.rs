@@ -6,11 +6,10 @@ use std::task::{Context, Poll, Waker};
 
 use tokio_rdma_device::{Completion, CompletionQueue};
 
-use super::wr_id::{Lane, WrId};
-use super::{Afterwards, Queue, QueueParts};
-use crate::Error;
-use crate::error::explain;
-use crate::lock::Mutex;
+use super::wr_id::{QueueId, WrId};
+use super::{Deferred, Queue, QueueParts};
+use crate::base::error::{Error, explain};
+use crate::base::mutex::Mutex;
 use crate::memory::Pools;
 
 /// How many completions one poll takes.
@@ -51,7 +50,7 @@ struct Lanes {
 #[derive(Debug, Default)]
 struct Inbox {
     /// Lanes with operations to post.
-    to_flush: Vec<Lane>,
+    to_flush: Vec<QueueId>,
     /// How many lanes expect each thing, indexed by [`Expecting`]. The first count means nothing.
     expecting: [usize; 3],
     /// There is news since the driver last looked.
@@ -59,7 +58,7 @@ struct Inbox {
     driver: Option<Waker>,
     driver_is_parked: bool,
     /// Completion queue entries that connections have reserved.
-    booked: u32,
+    reserved: u32,
     /// It takes no new connection, because it has failed or fallen empty.
     closed: bool,
 }
@@ -93,26 +92,26 @@ impl Shard {
     }
 
     /// Reserves room for `entries` completions, so that the queue cannot overrun.
-    pub(super) fn book(self: &Arc<Self>, entries: u32) -> Option<Booking> {
+    pub(super) fn reserve(self: &Arc<Self>, entries: u32) -> Option<CqReservation> {
         let mut inbox = self.inbox.lock();
-        if inbox.closed || entries > self.capacity - inbox.booked {
+        if inbox.closed || entries > self.capacity - inbox.reserved {
             return None;
         }
-        inbox.booked += entries;
-        Some(Booking {
+        inbox.reserved += entries;
+        Some(CqReservation {
             shard: Arc::clone(self),
             entries,
         })
     }
 
-    /// How much is booked, unless it takes no new connection.
+    /// How much is reserved, unless it takes no new connection.
     pub(super) fn load(&self) -> Option<u32> {
         let inbox = self.inbox.lock();
-        (!inbox.closed).then_some(inbox.booked)
+        (!inbox.closed).then_some(inbox.reserved)
     }
 
     /// Takes a queue off the shard once its pair is gone, with the completions that it left.
-    pub(super) fn detach(&self, lane: Lane) {
+    pub(super) fn detach(&self, lane: QueueId) {
         self.reap_all();
         let mut lanes = self.lanes.lock();
         let _queue = lanes.table[usize::from(lane.index)].1.take();
@@ -130,7 +129,7 @@ impl Shard {
     }
 
     /// Polls once and delivers. Says how many completions there were, and whether more may wait.
-    pub(super) fn reap(&self, afterwards: &mut Afterwards) -> (usize, bool) {
+    pub(super) fn reap(&self, deferred: &mut Deferred) -> (usize, bool) {
         let mut guard = self.lanes.lock();
         let Lanes { table, polled, .. } = &mut *guard;
         let count = match self.completions.poll(polled) {
@@ -145,7 +144,7 @@ impl Shard {
         for run in polled[..count].chunk_by(|a, b| lane_of(a) == lane_of(b)) {
             // A destroyed queue pair can leave completions behind, which find no queue here.
             if let Some(queue) = find(table, lane_of(&run[0])) {
-                queue.complete(run, afterwards);
+                queue.complete(run, deferred);
             }
         }
         (count, count == POLL_BATCH)
@@ -153,18 +152,18 @@ impl Shard {
 
     /// Delivers every completion that the queue held when this was called.
     pub(crate) fn reap_all(&self) {
-        let mut afterwards = Afterwards::default();
+        let mut deferred = Deferred::default();
         for _ in 0..=self.capacity as usize / POLL_BATCH {
-            let (_, more) = self.reap(&mut afterwards);
+            let (_, more) = self.reap(&mut deferred);
             if !more {
                 break;
             }
         }
-        afterwards.run();
+        deferred.run();
     }
 
     /// Posts for the lanes that have asked. Those that wait for a wave stay in `due`.
-    pub(super) fn tend(&self, due: &mut Vec<Lane>) {
+    pub(super) fn tend(&self, due: &mut Vec<QueueId>) {
         due.append(&mut self.inbox.lock().to_flush);
         let lanes = self.lanes.lock();
         due.retain(|&lane| find(&lanes.table, lane).is_some_and(|queue| !queue.tend()));
@@ -172,7 +171,7 @@ impl Shard {
 
     /// A queue says that what it expects has changed, or asks for a flush.
     #[inline]
-    pub(super) fn notify(&self, before: Expecting, now: Expecting, flush: Option<Lane>) {
+    pub(super) fn notify(&self, before: Expecting, now: Expecting, flush: Option<QueueId>) {
         let mut inbox = self.inbox.lock();
         inbox.expecting[before as usize] = inbox.expecting[before as usize].wrapping_sub(1);
         inbox.expecting[now as usize] = inbox.expecting[now as usize].wrapping_add(1);
@@ -193,7 +192,7 @@ impl Shard {
             [_, _, 0] => Expecting::Messages,
             _ => Expecting::Replies,
         };
-        let ended = inbox.closed && inbox.booked == 0;
+        let ended = inbox.closed && inbox.reserved == 0;
         Outlook {
             expecting,
             must_flush: !inbox.to_flush.is_empty(),
@@ -219,7 +218,7 @@ impl Shard {
 }
 
 #[inline]
-fn find(table: &[(u16, Option<Arc<Queue>>)], lane: Lane) -> Option<&Queue> {
+fn find(table: &[(u16, Option<Arc<Queue>>)], lane: QueueId) -> Option<&Queue> {
     let (generation, queue) = table.get(usize::from(lane.index))?;
     queue.as_deref().filter(|_| *generation == lane.generation)
 }
@@ -237,14 +236,14 @@ impl Inbox {
     }
 }
 
-/// One connection's room on a shard. The shard ends with its last booking.
+/// One connection's room on a shard. The shard ends with its last reservation.
 #[derive(Debug)]
-pub(crate) struct Booking {
+pub(crate) struct CqReservation {
     shard: Arc<Shard>,
     entries: u32,
 }
 
-impl Booking {
+impl CqReservation {
     pub(crate) fn completions(&self) -> Arc<dyn CompletionQueue> {
         Arc::clone(&self.shard.completions)
     }
@@ -255,18 +254,18 @@ impl Booking {
         let index = lanes.vacant.pop().unwrap_or_else(|| {
             lanes.table.push((0, None));
             u16::try_from(lanes.table.len() - 1)
-                .expect("a shard has room for 2^16 bookings at most")
+                .expect("a shard has room for 2^16 reservations at most")
         });
         let (generation, place) = &mut lanes.table[usize::from(index)];
         *generation = generation.wrapping_add(1);
-        let lane = Lane {
+        let lane = QueueId {
             index,
             generation: *generation,
         };
         let queue = Arc::new(Queue::new(Arc::clone(&self.shard), lane, parts));
         *place = Some(Arc::clone(&queue));
         drop(lanes);
-        // A booked shard is closed only by a failure, which may have come too early to stop this.
+        // A reserved shard is closed only by a failure, which may have come too early to stop this.
         if self.shard.load().is_none() {
             queue.stop(explain::shard_failed());
         }
@@ -274,11 +273,11 @@ impl Booking {
     }
 }
 
-impl Drop for Booking {
+impl Drop for CqReservation {
     fn drop(&mut self) {
         let mut inbox = self.shard.inbox.lock();
-        inbox.booked -= self.entries;
-        if inbox.booked == 0 {
+        inbox.reserved -= self.entries;
+        if inbox.reserved == 0 {
             inbox.closed = true;
             inbox.alert_driver();
         }

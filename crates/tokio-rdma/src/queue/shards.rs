@@ -8,10 +8,10 @@ use tokio::runtime::{self, Handle};
 use tokio_rdma_device::{CompletionQueue, Device};
 
 use super::driver::Driver;
-use super::{Booking, Polling, Shard};
-use crate::lock::Mutex;
-use crate::once_map::Making;
-use crate::{Error, ErrorKind, Result};
+use super::{CqReservation, Polling, Shard};
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::mutex::Mutex;
+use crate::base::once_map::Making;
 
 /// The entries of a first completion queue, which are locked memory. Each further one has twice as many.
 const FIRST_CAPACITY: u32 = 2048;
@@ -50,7 +50,7 @@ impl Shards {
     }
 
     /// Reserves `entries` completions on a shard that the current runtime drives.
-    pub(crate) async fn book(&self, device: &dyn Device, entries: u32) -> Result<Booking> {
+    pub(crate) async fn reserve(&self, device: &dyn Device, entries: u32) -> Result<CqReservation> {
         let info = device.info();
         let largest = info.max_completions.min(Shard::MAX_CAPACITY);
         if entries > largest {
@@ -70,8 +70,8 @@ impl Shards {
             let opening = {
                 let mut groups = self.groups.lock();
                 let group = Group::find(&mut groups, info.id, runtime.id());
-                match group.book(entries, spread) {
-                    Some(booking) => return Ok(booking),
+                match group.reserve(entries, spread) {
+                    Some(reservation) => return Ok(reservation),
                     None => group.open(device, entries, largest, spread),
                 }
             };
@@ -90,7 +90,7 @@ impl Shards {
             if is_first {
                 let shard = Shard::new(completions, capacity);
                 // A queue that was opened for smaller connections is dropped unused.
-                if let Some(booking) = shard.book(entries) {
+                if let Some(reservation) = shard.reserve(entries) {
                     group.shards.push(Arc::downgrade(&shard));
                     drop(groups);
                     tracing::debug!(
@@ -100,7 +100,7 @@ impl Shards {
                         "opened a completion queue"
                     );
                     runtime.spawn(Driver::new(shard).run(self.polling, info.engine));
-                    return Ok(booking);
+                    return Ok(reservation);
                 }
             }
         }
@@ -138,13 +138,13 @@ impl Group {
     }
 
     /// Books on the least loaded shard that has room, once there are `spread` of them.
-    fn book(&self, entries: u32, spread: usize) -> Option<Booking> {
+    fn reserve(&self, entries: u32, spread: usize) -> Option<CqReservation> {
         if self.shards.len() < spread {
             return None;
         }
         let mut shards: Vec<_> = self.shards.iter().filter_map(Weak::upgrade).collect();
         shards.sort_by_cached_key(|shard| shard.load());
-        shards.iter().find_map(|shard| shard.book(entries))
+        shards.iter().find_map(|shard| shard.reserve(entries))
     }
 
     fn open(

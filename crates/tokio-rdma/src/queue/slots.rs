@@ -8,7 +8,7 @@ use std::task::Waker;
 use tokio_rdma_device::{Opcode, SendFlags};
 
 use super::{Finished, Operation};
-use crate::Outcome;
+use crate::base::error::Outcome;
 use crate::memory::Payload;
 
 /// An index into [`Slots`].
@@ -30,14 +30,14 @@ pub(super) enum Stage {
 
 /// How an operation relates to those beside it in line.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Company {
+pub(super) enum BatchRole {
     Alone,
     /// The first of a batch that needs this many send slots.
     Leads(u32),
     Follows,
 }
 
-/// A free slot has no flags, company, payload or waker, so a lone atomic need not set them. The
+/// A free slot has no flags, role, payload or waker, so a lone atomic need not set them. The
 /// size is a power of two, which makes indexing a shift.
 #[derive(Debug)]
 #[repr(align(64))]
@@ -45,7 +45,7 @@ pub(super) struct Slot {
     pub(super) stage: Stage,
     pub(super) opcode: Opcode,
     pub(super) flags: SendFlags,
-    pub(super) company: Company,
+    pub(super) role: BatchRole,
     pub(super) payload: Payload,
     /// For an atomic, the addends ahead of it in its request; once done, plus the prior value.
     pub(super) value: u64,
@@ -64,7 +64,7 @@ impl Slot {
         matches!(
             self.opcode,
             Opcode::FetchAdd { .. } | Opcode::CompareSwap { .. }
-        ) && matches!(self.company, Company::Alone)
+        ) && matches!(self.role, BatchRole::Alone)
     }
 }
 
@@ -110,9 +110,9 @@ impl Slots {
     }
 
     /// Puts any operation at the end of the line.
-    pub(super) fn push(&mut self, operation: Operation, company: Company) -> SlotId {
+    pub(super) fn push(&mut self, operation: Operation, role: BatchRole) -> SlotId {
         let (id, slot) = self.push_bare(operation.opcode);
-        (slot.flags, slot.company, slot.payload) = (operation.flags, company, operation.payload);
+        (slot.flags, slot.role, slot.payload) = (operation.flags, role, operation.payload);
         id
     }
 
@@ -126,7 +126,7 @@ impl Slots {
             stage: Stage::Free,
             opcode: Opcode::Send { immediate: None },
             flags: SendFlags::empty(),
-            company: Company::Alone,
+            role: BatchRole::Alone,
             payload: Payload::None,
             value: 0,
             waker: None,
@@ -200,7 +200,7 @@ impl Slots {
             Stage::Failed(outcome) => Err(outcome),
             _ => Err(Outcome::NotApplied),
         };
-        (slot.flags, slot.company, slot.abandoned) = (SendFlags::empty(), Company::Alone, false);
+        (slot.flags, slot.role, slot.abandoned) = (SendFlags::empty(), BatchRole::Alone, false);
         let payload = mem::take(&mut slot.payload);
         self.release_bare(id);
         Finished { result, payload }

@@ -10,16 +10,17 @@ use std::task::{Context, Poll, Waker};
 
 use tokio_rdma_device::{Completion, Opcode, QueuePair, Remote, Status};
 
-use super::Afterwards;
+use super::Deferred;
 use super::receive::{ReceiveQueue, Supply};
 use super::send::{SendLimits, SendQueue};
 use super::shard::{Expecting, Shard};
 use super::wire::Cells;
-use super::wr_id::{Lane, WrId};
-use crate::error::explain;
-use crate::lock::Mutex;
-use crate::verb::Verb;
-use crate::{Buffer, Error, ErrorKind, Stats};
+use super::wr_id::{QueueId, WrId};
+use crate::base::error::{Error, ErrorKind, explain};
+use crate::base::mutex::Mutex;
+use crate::base::stats::Stats;
+use crate::base::verb::Verb;
+use crate::memory::Buffer;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Phase {
@@ -43,7 +44,7 @@ pub(crate) struct QueueParts {
 
 /// Why a queue needs its supervisor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Attention {
+pub(crate) enum QueueEvent {
     /// It has begun to drain.
     Closing,
     Drained,
@@ -57,7 +58,7 @@ pub(crate) enum Attention {
 
 /// What the supervisor sees of a queue's progress.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Pulse {
+pub(crate) struct Progress {
     /// How many requests have succeeded.
     pub(crate) retired: u64,
     pub(crate) backlog: Option<Backlog>,
@@ -76,7 +77,7 @@ pub(crate) struct Backlog {
 #[repr(align(128))]
 pub(crate) struct Queue {
     pub(super) state: Mutex<State>,
-    pub(super) lane: Lane,
+    pub(super) lane: QueueId,
     shard: Arc<Shard>,
 }
 
@@ -100,7 +101,7 @@ pub(super) struct State {
 }
 
 impl Queue {
-    pub(super) fn new(shard: Arc<Shard>, lane: Lane, parts: QueueParts) -> Self {
+    pub(super) fn new(shard: Arc<Shard>, lane: QueueId, parts: QueueParts) -> Self {
         let state = State {
             phase: Phase::Open,
             send: SendQueue::new(lane, parts.limits, parts.cells),
@@ -172,10 +173,10 @@ impl Queue {
     }
 
     /// Takes completions that carry this queue's lane.
-    pub(super) fn complete(&self, completions: &[Completion], afterwards: &mut Afterwards) {
+    pub(super) fn complete(&self, completions: &[Completion], deferred: &mut Deferred) {
         let mut state = self.state.lock();
         for completion in completions {
-            state.complete(completion, afterwards);
+            state.complete(completion, deferred);
         }
         self.settle(&mut state);
     }
@@ -269,13 +270,13 @@ impl Queue {
     ///
     /// If `destroyed` is true, the device must have destroyed the queue pair.
     unsafe fn finish(&self, destroyed: bool) {
-        let mut afterwards = Afterwards::default();
+        let mut deferred = Deferred::default();
         let _supply = self.change(|state| {
             state.phase = Phase::Finished;
-            state.send.fail_all(destroyed, &mut afterwards);
-            state.receive.end(destroyed, &mut afterwards)
+            state.send.fail_all(destroyed, &mut deferred);
+            state.receive.end(destroyed, &mut deferred)
         });
-        afterwards.run();
+        deferred.run();
     }
 
     /// Why operations fail.
@@ -295,7 +296,7 @@ impl Queue {
         self.state.lock().stats.count_errors(kind, 1);
     }
 
-    pub(crate) fn pulse(&self) -> Pulse {
+    pub(crate) fn progress(&self) -> Progress {
         let state = self.state.lock();
         let wire = &state.send.wire;
         let backlog = (!wire.is_empty()).then(|| Backlog {
@@ -305,27 +306,27 @@ impl Queue {
                 .map(|sequence| u64::from(wire.get(sequence).1))
                 .sum(),
         });
-        Pulse {
+        Progress {
             retired: wire.head,
             backlog,
         }
     }
 
     /// Waits for work for the supervisor, which says what it is attending to already.
-    pub(crate) fn poll_attention(
+    pub(crate) fn poll_event(
         &self,
         closing: bool,
         feeding: bool,
         cx: &mut Context<'_>,
-    ) -> Poll<Attention> {
+    ) -> Poll<QueueEvent> {
         let mut state = self.state.lock();
         Poll::Ready(match state.phase {
-            Phase::Stopped | Phase::Finished => Attention::Stopped {
+            Phase::Stopped | Phase::Finished => QueueEvent::Stopped {
                 explained: state.cause.is_some(),
             },
-            Phase::Draining if state.send.is_idle() => Attention::Drained,
-            Phase::Draining if !closing => Attention::Closing,
-            _ if !feeding && state.receive.is_starved() => Attention::Starved,
+            Phase::Draining if state.send.is_idle() => QueueEvent::Drained,
+            Phase::Draining if !closing => QueueEvent::Closing,
+            _ if !feeding && state.receive.is_starved() => QueueEvent::Starved,
             _ => {
                 state.supervisor = Some(cx.waker().clone());
                 return Poll::Pending;
@@ -410,13 +411,13 @@ impl State {
     }
 
     #[inline]
-    fn complete(&mut self, completion: &Completion, afterwards: &mut Afterwards) {
+    fn complete(&mut self, completion: &Completion, deferred: &mut Deferred) {
         let id = WrId(completion.id);
         let succeeded = completion.status == Status::SUCCESS;
         if id.is_receive() {
             if !succeeded {
                 self.stop(explain::completion(completion, Verb::Receive));
-            } else if self.receive.complete(completion, afterwards) {
+            } else if self.receive.complete(completion, deferred) {
                 self.stats.count_message(completion);
             } else {
                 self.stop(Some(explain::stray_completion(completion)));
@@ -436,7 +437,7 @@ impl State {
             self.send_failed = true;
             self.stop(Some(explain::missing_result()));
         } else if !self.send_failed {
-            self.send.retire(sequence, &mut self.stats, afterwards);
+            self.send.retire(sequence, &mut self.stats, deferred);
         }
     }
 }

@@ -8,8 +8,8 @@ use std::sync::atomic::Ordering;
 use tokio_rdma_device::{Memory, Segment};
 
 use super::slots::{NIL, SlotId};
+use crate::base::verb::Verb;
 use crate::memory::WORD;
-use crate::verb::Verb;
 
 /// Registered memory for the prior values of atomics: a word for each position of a [`Wire`].
 #[derive(Debug)]

@@ -8,7 +8,7 @@ const INDEX_SHIFT: u32 = 48;
 
 /// A connection's place on its shard.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Lane {
+pub(super) struct QueueId {
     pub(super) index: u16,
     /// Tells the connection from earlier ones with the same index.
     pub(super) generation: u16,
@@ -20,12 +20,12 @@ pub(super) struct WrId(pub(super) u64);
 
 impl WrId {
     /// The first id of a lane's send queue.
-    pub(super) fn send(lane: Lane) -> Self {
+    pub(super) fn send(lane: QueueId) -> Self {
         Self(u64::from(lane.index) << INDEX_SHIFT | u64::from(lane.generation) << GENERATION_SHIFT)
     }
 
     /// The first id of a lane's receive queue.
-    pub(super) fn receive(lane: Lane) -> Self {
+    pub(super) fn receive(lane: QueueId) -> Self {
         Self(Self::send(lane).0 | RECEIVE)
     }
 
@@ -36,9 +36,9 @@ impl WrId {
     }
 
     #[inline]
-    pub(super) fn lane(self) -> Lane {
+    pub(super) fn lane(self) -> QueueId {
         let generation = (self.0 >> GENERATION_SHIFT) as u16;
-        Lane {
+        QueueId {
             index: (self.0 >> INDEX_SHIFT) as u16,
             generation,
         }
@@ -62,7 +62,7 @@ mod tests {
 
     #[test]
     fn every_field_survives_the_wrap_of_the_sequence() {
-        let lane = Lane {
+        let lane = QueueId {
             index: 0xfffe,
             generation: 0x8001,
         };

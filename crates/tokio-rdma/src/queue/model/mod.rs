@@ -18,8 +18,8 @@ use tokio_rdma_device::{Engine, Memory, Opcode, QueueSizes, Remote};
 use self::card::{Card, Pair};
 use super::driver::Driver;
 use super::*;
-use crate::error::explain;
-use crate::{Buffer, ErrorKind};
+use crate::base::error::{ErrorKind, explain};
+use crate::memory::Buffer;
 
 /// Bugs that need more preemptions than this are rare, and each one more takes ten times as long.
 const PREEMPTIONS: usize = 2;
@@ -27,7 +27,7 @@ const PREEMPTIONS: usize = 2;
 struct Rig {
     card: Arc<Card>,
     queue: Arc<Queue>,
-    booking: Booking,
+    reservation: CqReservation,
     driver: JoinHandle<()>,
 }
 
@@ -35,7 +35,7 @@ impl Rig {
     fn new(card: Card, depth: u32) -> Self {
         let card = Arc::new(card);
         let shard = Shard::new(card.clone(), 8);
-        let booking = shard.book(depth + 1).unwrap();
+        let reservation = shard.reserve(depth + 1).unwrap();
         let sizes = QueueSizes {
             send: depth,
             receive: 1,
@@ -47,7 +47,7 @@ impl Rig {
             segments: 1,
             read_segments: 1,
         };
-        let queue = booking.attach(QueueParts {
+        let queue = reservation.attach(QueueParts {
             pair: Box::new(Pair(Arc::clone(&card), sizes)),
             limits: SendLimits {
                 depth,
@@ -67,7 +67,7 @@ impl Rig {
         Self {
             card,
             queue,
-            booking,
+            reservation,
             driver,
         }
     }
@@ -92,7 +92,7 @@ impl Rig {
     fn end(self) {
         self.queue.stop(explain::closed());
         self.queue.tear_down(|destroyed| assert!(destroyed));
-        drop(self.booking);
+        drop(self.reservation);
         self.driver.join().unwrap();
     }
 
@@ -279,8 +279,8 @@ fn the_supervisor_hears_when_a_closing_queue_has_drained() {
         assert!(add(&rig.queue, 1).now_or_never().is_none());
         rig.queue.close();
         assert_eq!(
-            block_on(poll_fn(|cx| rig.queue.poll_attention(true, false, cx))),
-            Attention::Drained
+            block_on(poll_fn(|cx| rig.queue.poll_event(true, false, cx))),
+            QueueEvent::Drained
         );
         assert_eq!(rig.card.state().word, 1);
         rig.dismiss();

@@ -1,0 +1,281 @@
+//! One end of a connection, or a listener, step by step.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use tokio::sync::OwnedSemaphorePermit;
+use tokio_rdma_device::{CmId, Greeting, Pending, Transport};
+
+use super::IdKey;
+use super::route::Route;
+use crate::api::connection::Connection;
+use crate::api::device::Device;
+use crate::api::options::Options;
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::link::{Depths, Handshake, check_private_data};
+
+/// An `rdma_cm_id`. Each method starts a step, whose end is an event on the id's channel.
+///
+/// Dropping it stops listening, rejects a request or abandons a handshake. The [`Connection`] that
+/// it has given out lives on.
+///
+/// # Cancel safety
+///
+/// A step whose future is dropped may or may not have started, so drop the id too. The exception is
+/// [`established`](Self::established), which can be called again.
+#[derive(Debug)]
+pub struct Id(Box<Parts>);
+
+#[derive(Debug)]
+struct Parts {
+    /// Before `raw`, so that the queue pair goes before the id.
+    handshake: Option<Handshake>,
+    raw: Arc<dyn CmId>,
+    route: Arc<Route>,
+    incoming: Option<Incoming>,
+    /// `connect` or `accept` has been called.
+    has_spoken: bool,
+}
+
+/// What an id that came with a request has.
+#[derive(Debug)]
+pub(in crate::api) struct Incoming {
+    pub(in crate::api) greeting: Greeting,
+    /// Its place among the endpoint's pending requests.
+    pub(in crate::api) permit: Option<OwnedSemaphorePermit>,
+}
+
+async fn done(step: Pending<()>) -> Result<()> {
+    step.await.map_err(Error::from_device)
+}
+
+impl Id {
+    pub(in crate::api) fn new(
+        raw: Arc<dyn CmId>,
+        route: Arc<Route>,
+        incoming: Option<Incoming>,
+    ) -> Self {
+        Self(Box::new(Parts {
+            handshake: None,
+            raw,
+            route,
+            incoming,
+            has_spoken: false,
+        }))
+    }
+
+    pub(in crate::api) fn route(&self) -> &Route {
+        &self.0.route
+    }
+
+    /// Its name in events.
+    pub fn key(&self) -> IdKey {
+        self.0.route.key
+    }
+
+    /// Its own address, once it is bound or resolved.
+    pub fn local_addr(&self) -> Option<SocketAddr> {
+        self.0.raw.local_addr()
+    }
+
+    /// The peer's address, once it is resolved or if it came with a request.
+    pub fn peer_addr(&self) -> Option<SocketAddr> {
+        self.0.raw.peer_addr()
+    }
+
+    /// Its device, once an address has tied it to one.
+    pub fn device(&self) -> Option<Device> {
+        self.0.raw.device().map(Device)
+    }
+
+    /// If it came with a request, the most that the peer will agree to, as seen from this end.
+    pub fn offered_depths(&self) -> Option<Depths> {
+        self.0
+            .incoming
+            .as_ref()
+            .map(|incoming| Depths(incoming.greeting.depths))
+    }
+
+    /// The private data of the request that it came with, padding included.
+    pub fn private_data(&self) -> &[u8] {
+        self.0
+            .incoming
+            .as_ref()
+            .map_or(&[], |incoming| &incoming.greeting.private_data)
+    }
+
+    /// Binds it to a local address. Port 0 picks a free one. There is no event.
+    ///
+    /// See [cancel safety](Self#cancel-safety).
+    pub async fn bind(&self, addr: SocketAddr) -> Result<()> {
+        if addr.ip().to_canonical().is_loopback() {
+            let why = "to the kernel's RDMA stack a loopback address means every address, so other \
+                       hosts could connect";
+            self.0.route.endpoint.refuse_loopback(addr, why)?;
+        }
+        done(self.0.raw.bind(addr)).await
+    }
+
+    /// Listens on the address that it is bound to. Each request is a `ConnectRequest` event.
+    ///
+    /// See [cancel safety](Self#cancel-safety).
+    pub async fn listen(&self) -> Result<()> {
+        if self.local_addr().is_none() {
+            return Err(Error::invalid_input(
+                "the id has no address: bind it before it listens",
+            ));
+        }
+        done(self.0.raw.listen()).await
+    }
+
+    /// Finds the device that reaches `peer`, from the options' source if they have one. The event
+    /// is `AddrResolved` or `AddrError`.
+    ///
+    /// See [cancel safety](Self#cancel-safety).
+    pub async fn resolve_addr(&self, peer: SocketAddr, options: &Options) -> Result<()> {
+        let ip = peer.ip().to_canonical();
+        if ip.is_loopback() || ip.is_unspecified() {
+            let why = "an RDMA device cannot reach a loopback or wildcard address";
+            self.0.route.endpoint.refuse_loopback(peer, why)?;
+        }
+        if let Some(source) = options
+            .source
+            .filter(|source| source.is_ipv4() != peer.is_ipv4())
+        {
+            let message = format!("the source address {source} is of another family than {peer}");
+            return Err(Error::new(ErrorKind::AddrNotAvailable, message));
+        }
+        let source = options.source.map(|ip| SocketAddr::new(ip, 0));
+        done(
+            self.0
+                .raw
+                .resolve_addr(source, peer, options.connect_timeout),
+        )
+        .await
+    }
+
+    /// Finds the path, with the options' ACK timeout and type of service. The event is
+    /// `RouteResolved` or `RouteError`.
+    ///
+    /// See [cancel safety](Self#cancel-safety).
+    pub async fn resolve_route(&self, options: &Options) -> Result<()> {
+        options.link.validate()?;
+        done(self.0.raw.set_path(options.link.path())).await?;
+        done(self.0.raw.resolve_route(options.connect_timeout)).await
+    }
+
+    /// Makes the queue pair, posts its receives and sends the request. The event is `Established`,
+    /// `Rejected`, `Unreachable` or `ConnectError`.
+    ///
+    /// See [cancel safety](Self#cancel-safety).
+    pub async fn connect(&mut self, options: &Options) -> Result<()> {
+        if self.0.incoming.is_some() {
+            return Err(Error::invalid_input(
+                "this id came with a request: accept or reject it",
+            ));
+        }
+        self.speak(options).await
+    }
+
+    /// Makes the queue pair, posts its receives and accepts the request that the id came with. The
+    /// event is `Established`, `Rejected`, `Unreachable` or `ConnectError`.
+    ///
+    /// If this fails, the request is rejected with the reason as text.
+    ///
+    /// See [cancel safety](Self#cancel-safety).
+    pub async fn accept(&mut self, options: &Options) -> Result<()> {
+        self.require_request()?;
+        self.speak(options)
+            .await
+            .inspect_err(|error| reject_for(&*self.0.raw, error))
+    }
+
+    async fn speak(&mut self, options: &Options) -> Result<()> {
+        let Parts {
+            raw,
+            route,
+            incoming,
+            handshake,
+            has_spoken,
+        } = &mut *self.0;
+        if *has_spoken {
+            return Err(Error::invalid_input(
+                "an id makes one handshake: take a new id",
+            ));
+        }
+        *has_spoken = true;
+        let request = incoming.as_ref().map(|incoming| &incoming.greeting);
+        let begun = Handshake::begin(
+            &route.endpoint.0.links,
+            raw,
+            route.signals(),
+            &options.link,
+            request,
+        );
+        *handshake = Some(begun.await?);
+        Ok(())
+    }
+
+    /// Refuses the request that the id came with. On InfiniBand and RoCE, `data` holds 148 bytes.
+    ///
+    /// See [cancel safety](Self#cancel-safety).
+    pub async fn reject(&self, data: &[u8]) -> Result<()> {
+        self.require_request()?;
+        check_private_data("reject", data.len(), reject_limit(&*self.0.raw))?;
+        done(self.0.raw.reject(data.to_vec())).await
+    }
+
+    fn require_request(&self) -> Result<()> {
+        match self.0.incoming {
+            Some(_) if !self.0.has_spoken => Ok(()),
+            _ => Err(Error::invalid_input(
+                "this id has no request that waits for an answer",
+            )),
+        }
+    }
+
+    /// Waits for the handshake that `connect` or `accept` began, and gives the connection.
+    ///
+    /// It has no deadline of its own. The id's channel still gets every event.
+    ///
+    /// See [cancel safety](Self#cancel-safety).
+    pub async fn established(&mut self) -> Result<Connection> {
+        let Some(handshake) = &mut self.0.handshake else {
+            return Err(Error::invalid_input(
+                "no handshake is under way: connect or accept first",
+            ));
+        };
+        let greeting = handshake.wait().await;
+        let handshake = self.0.handshake.take().expect("it was there a moment ago");
+        if let Some(incoming) = &mut self.0.incoming {
+            incoming.permit = None;
+        }
+        handshake.finish(greeting).map(Connection::new)
+    }
+
+    /// Disconnects at once, which fails all that is pending. The event is `Disconnected`.
+    ///
+    /// [`Connection::close`] waits for pending operations first.
+    ///
+    /// See [cancel safety](Self#cancel-safety).
+    pub async fn disconnect(&self) -> Result<()> {
+        self.0.route.end_locally();
+        done(self.0.raw.disconnect()).await
+    }
+}
+
+fn reject_limit(raw: &dyn CmId) -> usize {
+    let transport = raw
+        .device()
+        .map_or(Transport::InfiniBand, |device| device.info().transport);
+    transport.private_data_limits().reject
+}
+
+/// Rejects a request with as much of `error`'s text as fits, so that the peer's error says why.
+pub(in crate::api) fn reject_for(raw: &dyn CmId, error: &Error) {
+    let mut text = error.to_string();
+    while text.len() > reject_limit(raw) {
+        text.pop();
+    }
+    drop(raw.reject(text.into_bytes()));
+}

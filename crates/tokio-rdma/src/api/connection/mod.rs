@@ -1,0 +1,246 @@
+//! The handle to a reliable connection.
+
+mod messages;
+mod transfer;
+
+use std::fmt;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
+
+use tokio::task::coop;
+
+pub use self::messages::Messages;
+pub(crate) use self::transfer::restore;
+use crate::api::device::Device;
+use crate::api::remote::{Batch, RemoteRegion};
+use crate::api::shared_region::SharedRegion;
+use crate::base::error::{Error, Outcome, Result};
+use crate::base::stats::Stats;
+use crate::link::{Depths, Established};
+use crate::memory::{Buffer, Descriptor};
+
+/// A reliable connection to one peer, which any number of tasks can use at once.
+///
+/// Clones are the same connection, and each handle to a remote region or word holds one. When the
+/// last is dropped the connection [closes](Self::close) in the background, so a server keeps its
+/// end, usually by awaiting [`closed`](Self::closed).
+///
+/// Operations in separate futures are unordered, like all futures. To order two, await the first,
+/// or put both into a [`batch`](Self::batch).
+#[derive(Clone)]
+pub struct Connection(pub(crate) Arc<Inner>);
+
+pub(crate) struct Inner {
+    pub(crate) link: Established,
+    device: Device,
+    jitter_count: AtomicU64,
+}
+
+/// A connection that is not kept open by this.
+#[derive(Debug, Default)]
+pub(crate) struct WeakConnection(Weak<Inner>);
+
+impl Connection {
+    pub(crate) fn new(link: Established) -> Self {
+        Self(Arc::new(Inner {
+            device: Device(Arc::clone(link.pd.raw_device())),
+            jitter_count: AtomicU64::new(0),
+            link,
+        }))
+    }
+
+    /// This end's address.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.0.link.local_addr
+    }
+
+    /// The peer's address.
+    pub fn peer_addr(&self) -> SocketAddr {
+        self.0.link.peer_addr
+    }
+
+    /// The local device that it runs through.
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// The depths that were agreed.
+    pub fn depths(&self) -> Depths {
+        self.0.link.depths
+    }
+
+    /// All that the peer sent with its request or its accept, an offered region's descriptor
+    /// included. InfiniBand and RoCE pad it with zeros, so it does not tell its own length.
+    pub fn private_data(&self) -> &[u8] {
+        &self.0.link.private_data
+    }
+
+    /// What it has done so far.
+    pub fn stats(&self) -> Stats {
+        self.0.link.queue.stats()
+    }
+
+    /// The region whose descriptor the peer put at the start of its private data, as
+    /// [`Accept::offer`](crate::Accept::offer) does.
+    pub fn offered_region(&self) -> Result<RemoteRegion> {
+        self.remote_region(Descriptor::from_bytes(self.private_data())?)
+    }
+
+    /// A handle to the peer's region that `descriptor` names.
+    ///
+    /// Only the peer knows whether the key is good. If it is not, the first operation ends the
+    /// connection.
+    pub fn remote_region(&self, descriptor: Descriptor) -> Result<RemoteRegion> {
+        Ok(RemoteRegion::new(self.clone(), descriptor.validated()?))
+    }
+
+    /// Lets the peer, and all others of this connection's [`Domain`](crate::Domain), reach
+    /// `region`. Send it the descriptor, and keep the region for as long as it may be used.
+    ///
+    /// The first call for a device and domain registers the memory, off the runtime.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, the region may have been shared all the same.
+    pub async fn share(&self, region: &SharedRegion) -> Result<Descriptor> {
+        region
+            .exposure()
+            .expose(&self.0.link.pd)
+            .await
+            .map_err(|error| error.context("cannot share the region"))
+    }
+
+    /// A buffer of `len` zero bytes. Up to 4 MiB it comes from a pool, to which dropping returns it.
+    pub fn buffer(&self, len: usize) -> Result<Buffer> {
+        self.0.link.queue.shard().pools.zeroed(len)
+    }
+
+    /// Registers `buffer` now, off the runtime, so that its first operation does not have to.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped, the registration goes on and the next use finds it.
+    pub async fn register(&self, buffer: &mut Buffer) -> Result<()> {
+        buffer.register(&self.0.link.pd).await
+    }
+
+    /// Starts a list of operations that take effect in order.
+    pub fn batch(&self) -> Batch<'_> {
+        Batch::new(self)
+    }
+
+    /// Admits no more operations, waits for those that are pending, and disconnects.
+    ///
+    /// It fails if they outlast [`Options::close_timeout`](crate::Options::close_timeout), or if
+    /// the connection ended for another cause than that one of its ends closed it. Messages that
+    /// have arrived can still be read.
+    ///
+    /// # Cancel safety
+    ///
+    /// Once the future has been polled, closing goes on without it.
+    pub async fn close(&self) -> Result<()> {
+        self.0.link.queue.close();
+        let cause = self.closed().await;
+        if cause.is_orderly_end() {
+            Ok(())
+        } else {
+            Err(cause)
+        }
+    }
+
+    /// Waits until the connection has ended and the device has let go of it, and gives the cause.
+    ///
+    /// That is of kind [`Closed`](crate::ErrorKind::Closed) or
+    /// [`Disconnected`](crate::ErrorKind::Disconnected) if
+    /// this end or the peer closed it.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future changes nothing.
+    pub async fn closed(&self) -> Error {
+        self.0.link.closed.wait().await.clone()
+    }
+
+    /// Whether it has ended or begun to, so that any new operation fails.
+    pub fn is_closed(&self) -> bool {
+        !self.0.link.queue.is_open()
+    }
+
+    /// Like [`closed`](Self::closed), without keeping the connection open.
+    pub(crate) fn ended(&self) -> impl Future<Output = ()> + use<> {
+        let closed = Arc::clone(&self.0.link.closed);
+        async move {
+            closed.wait().await;
+        }
+    }
+
+    pub(crate) fn downgrade(&self) -> WeakConnection {
+        WeakConnection(Arc::downgrade(&self.0))
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// A seed that differs between calls and between connections, and repeats in a seeded run.
+    pub(crate) fn jitter(&self) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        (
+            self.local_addr(),
+            self.0.jitter_count.fetch_add(1, Ordering::Relaxed),
+        )
+            .hash(&mut hasher);
+        hasher.finish()
+    }
+
+    /// Counts and words the failure of the operation `name`.
+    #[cold]
+    pub(crate) fn failed(&self, name: &str, failure: Failure) -> Error {
+        let (cause, outcome) = match failure {
+            Failure::Refused(cause) => (cause, Outcome::NotApplied),
+            Failure::Ended(outcome) => (self.0.link.queue.cause(), outcome),
+        };
+        self.0.link.queue.count_error(cause.kind());
+        cause.of_operation(name, outcome)
+    }
+
+    /// Like `failed`, and may yield, so that a loop which ignores errors cannot hold up its worker.
+    pub(crate) async fn fail(&self, name: &str, failure: Failure) -> Error {
+        coop::consume_budget().await;
+        self.failed(name, failure)
+    }
+}
+
+/// Why an operation failed.
+#[derive(Debug)]
+pub(crate) enum Failure {
+    /// It was never submitted, and the connection is unharmed.
+    Refused(Error),
+    /// The connection has ended.
+    Ended(Outcome),
+}
+
+impl From<Error> for Failure {
+    fn from(cause: Error) -> Self {
+        Self::Refused(cause)
+    }
+}
+
+impl WeakConnection {
+    pub(crate) fn upgrade(&self) -> Option<Connection> {
+        self.0.upgrade().map(Connection)
+    }
+}
+
+impl fmt::Debug for Connection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Connection")
+            .field("local_addr", &self.local_addr())
+            .field("peer_addr", &self.peer_addr())
+            .field("device", &self.device().name())
+            .field("depths", &self.depths())
+            .finish()
+    }
+}

@@ -1,0 +1,114 @@
+//! The settings of an endpoint.
+
+use std::sync::Arc;
+
+use tokio_rdma_device::Provider;
+
+use super::{Endpoint, Fabric};
+use crate::api::options::Options;
+use crate::base::error::{Error, Result};
+use crate::queue::Polling;
+
+/// Makes an [`Endpoint`] with other settings than the defaults.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Builder {
+    pub(super) fabric: Option<Fabric>,
+    pub(super) provider: Option<Arc<dyn Provider>>,
+    pub(super) options: Options,
+    pub(super) polling: Polling,
+    pub(super) shards: Option<usize>,
+    pub(super) max_connections: usize,
+    pub(super) max_pending_requests: usize,
+}
+
+impl Builder {
+    pub(super) fn new() -> Self {
+        Self {
+            fabric: None,
+            provider: None,
+            options: Options::new(),
+            polling: Polling::default(),
+            shards: None,
+            max_connections: 65_536,
+            max_pending_requests: 16_384,
+        }
+    }
+
+    /// The kind of device. The default is what `TOKIO_RDMA_FABRIC` names, or else verbs.
+    pub fn fabric(self, fabric: Fabric) -> Self {
+        Self {
+            fabric: Some(fabric),
+            ..self
+        }
+    }
+
+    /// The settings of each connection that is not given its own.
+    pub fn options(self, options: Options) -> Self {
+        Self { options, ..self }
+    }
+
+    /// How to wait for completions. The default is [`Polling::Adaptive`].
+    pub fn polling(self, polling: Polling) -> Self {
+        Self { polling, ..self }
+    }
+
+    /// How many completion queues, each with a task of its own, the connections of one device and
+    /// runtime are spread over. More open when those are full.
+    ///
+    /// The default is one for each of the runtime's workers, up to the device's interrupt vectors.
+    pub fn shards(self, shards: usize) -> Self {
+        Self {
+            shards: Some(shards),
+            ..self
+        }
+    }
+
+    /// The most connections, in both directions together. Past it, connecting fails and a request
+    /// is rejected, both at once. The default is 65,536.
+    pub fn max_connections(self, limit: usize) -> Self {
+        Self {
+            max_connections: limit,
+            ..self
+        }
+    }
+
+    /// The most requests that have arrived and are not yet established or rejected. Past it, a
+    /// request is rejected at once. The default is 16,384.
+    pub fn max_pending_requests(self, limit: usize) -> Self {
+        Self {
+            max_pending_requests: limit,
+            ..self
+        }
+    }
+
+    /// Uses these devices, whatever the fabric.
+    pub(crate) fn provider(self, provider: Arc<dyn Provider>) -> Self {
+        Self {
+            provider: Some(provider),
+            ..self
+        }
+    }
+
+    /// Lets this repository's benchmarks bring a device of their own. Not part of the API.
+    #[cfg(feature = "__internal")]
+    #[doc(hidden)]
+    pub fn __provider(self, provider: Arc<dyn Provider>) -> Self {
+        self.provider(provider)
+    }
+
+    /// Checks the settings and opens the fabric, as [`Endpoint::new`] does.
+    pub fn build(mut self) -> Result<Endpoint> {
+        self.options.link.validate()?;
+        if self.shards == Some(0) {
+            return Err(Error::invalid_input(
+                "`Builder::shards` is 0, and must be at least 1",
+            ));
+        }
+        let (fabric, provider) = match self.provider.take() {
+            Some(provider) => (Fabric::Soft, provider),
+            None => Fabric::open(self.fabric)?,
+        };
+        Ok(Endpoint::assemble(self, fabric, provider))
+    }
+}

@@ -1,0 +1,251 @@
+//! Where everything starts.
+
+mod builder;
+mod fabric;
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::{Arc, OnceLock};
+
+use tokio::net::ToSocketAddrs;
+use tokio_rdma_device::Provider;
+
+pub use self::builder::Builder;
+pub use self::fabric::Fabric;
+use crate::api::cm;
+use crate::api::connection::Connection;
+use crate::api::device::Device;
+use crate::api::listener::Listener;
+use crate::api::options::Options;
+use crate::api::shared_region::SharedRegion;
+use crate::base::capability::require_atomics;
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::stats::Stats;
+use crate::link::{LinkContext, Quota};
+use crate::memory::{Access, Buffer, BufferError, Domain, Pools, RegisteredMemory};
+use crate::queue::{Polling, Shards};
+
+/// This process's place on a fabric: it connects, listens, and shares memory.
+///
+/// Clones are the same endpoint. Its connections and listeners outlive it. Each connection is
+/// driven by the Tokio runtime on which it was made, which needs its I/O and time drivers on.
+#[derive(Clone)]
+pub struct Endpoint(pub(crate) Arc<Inner>);
+
+pub(crate) struct Inner {
+    pub(crate) provider: Arc<dyn Provider>,
+    pub(crate) options: Options,
+    pub(crate) links: LinkContext,
+    pub(crate) pending_requests: Quota,
+    /// The first specific address that it listened on.
+    pub(crate) listening_ip: OnceLock<IpAddr>,
+    fabric: Fabric,
+    polling: Polling,
+    pools: Pools,
+}
+
+impl Endpoint {
+    /// An endpoint with the default settings, on the fabric that `TOKIO_RDMA_FABRIC` names, or else
+    /// on verbs. It never falls back to the software device unless told to with [`Fabric::Auto`].
+    ///
+    /// This loads libraries and opens devices, which can take some milliseconds: do it at start-up.
+    pub fn new() -> Result<Self> {
+        Self::builder().build()
+    }
+
+    /// Starts an endpoint with other settings.
+    pub fn builder() -> Builder {
+        Builder::new()
+    }
+
+    fn assemble(settings: Builder, fabric: Fabric, provider: Arc<dyn Provider>) -> Self {
+        let Builder {
+            options,
+            polling,
+            shards,
+            max_connections,
+            max_pending_requests,
+            ..
+        } = settings;
+        Self(Arc::new(Inner {
+            provider,
+            options,
+            links: LinkContext {
+                domain: Domain::new(),
+                shards: Shards::new(shards, polling),
+                connections: Quota::new(max_connections, "connections", "max_connections"),
+                stats: Arc::default(),
+            },
+            pending_requests: Quota::new(
+                max_pending_requests,
+                "pending requests",
+                "max_pending_requests",
+            ),
+            listening_ip: OnceLock::new(),
+            fabric,
+            polling,
+            pools: Pools::private(),
+        }))
+    }
+
+    /// An endpoint on the same devices that shares no domain, limit or setting of connections.
+    pub(crate) fn private_twin(&self) -> Result<Self> {
+        Self::builder()
+            .provider(Arc::clone(&self.0.provider))
+            .polling(self.0.polling)
+            .shards(1)
+            .build()
+    }
+
+    /// The fabric that it is on, which is never [`Fabric::Auto`].
+    pub fn fabric(&self) -> Fabric {
+        self.0.fabric
+    }
+
+    /// The devices of its fabric.
+    pub fn devices(&self) -> Vec<Device> {
+        self.0.provider.devices().into_iter().map(Device).collect()
+    }
+
+    /// An address of this host that works on its fabric, where 127.0.0.1 may not.
+    ///
+    /// It is the default options' [source](Options::source), or else the first specific address
+    /// that the endpoint listened on, or else one of the first device that has any. On the software
+    /// device that is 127.0.0.1.
+    pub fn local_ip(&self) -> Result<IpAddr> {
+        match self.0.options.source.or(self.0.listening_ip.get().copied()) {
+            Some(ip) => Ok(ip),
+            None => fabric::local_ip(&*self.0.provider),
+        }
+    }
+
+    /// A copy of the settings that its connections get, to change for one of them.
+    pub fn options(&self) -> Options {
+        self.0.options.clone()
+    }
+
+    /// Connects to the first of `addr`'s addresses that accepts, within 10 s by default.
+    ///
+    /// On verbs a loopback address cannot work, and the error says which address to use.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future abandons the handshake and releases all that it had taken.
+    pub async fn connect(&self, addr: impl ToSocketAddrs) -> Result<Connection> {
+        self.connect_with(addr, &self.0.options).await
+    }
+
+    /// Like [`connect`](Self::connect), with `options` in place of the endpoint's.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for `connect`.
+    pub async fn connect_with(
+        &self,
+        addr: impl ToSocketAddrs,
+        options: &Options,
+    ) -> Result<Connection> {
+        cm::connect(self, addr, options).await
+    }
+
+    /// Listens on the first of `addr`'s addresses that can be bound. Port 0 picks a free one.
+    ///
+    /// On verbs a loopback address is refused, because the kernel would listen on every address.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future releases the port.
+    pub async fn listen(&self, addr: impl ToSocketAddrs) -> Result<Listener> {
+        Listener::bind(self, addr).await
+    }
+
+    /// A region of `len` zero bytes, page-aligned, that peers can be given `access` to.
+    pub fn share(&self, len: usize, access: Access) -> Result<SharedRegion> {
+        self.check_region(len, access)?;
+        Ok(SharedRegion::new(
+            self,
+            RegisteredMemory::zeroed(len, access.to_device())?,
+            access,
+        ))
+    }
+
+    /// A region made of a `Vec`, a boxed slice, a mapping or the like, in place and as it is.
+    ///
+    /// [`SharedRegion::take_owner`] gives the value back, and so does a failure here.
+    pub fn share_owned<T>(
+        &self,
+        mut owner: T,
+        access: Access,
+    ) -> Result<SharedRegion, BufferError<T>>
+    where
+        T: AsMut<[u8]> + Send + 'static,
+    {
+        match self.check_region(owner.as_mut().len(), access) {
+            Ok(()) => Ok(SharedRegion::new(
+                self,
+                RegisteredMemory::from_owner(owner, access.to_device()),
+                access,
+            )),
+            Err(error) => Err(BufferError::new(error, owner)),
+        }
+    }
+
+    fn check_region(&self, len: usize, access: Access) -> Result<()> {
+        if len == 0 || access.bits() == 0 {
+            let message = format!(
+                "cannot share {len} bytes with {access:?}: a region needs a byte and a right at least"
+            );
+            return Err(Error::invalid_input(message));
+        }
+        if access.contains(Access::ATOMIC) {
+            let devices = self.0.provider.devices();
+            let checks = devices.iter().map(|device| require_atomics(device.info()));
+            let any = checks.reduce(Result::or).unwrap_or(Ok(()));
+            any.map_err(|error| error.context("cannot share a region with atomic rights"))?;
+        }
+        Ok(())
+    }
+
+    /// A pooled buffer of `len` zero bytes, like [`Connection::buffer`].
+    pub fn buffer(&self, len: usize) -> Result<Buffer> {
+        self.0.pools.zeroed(len)
+    }
+
+    /// The sum of what all its connections have done, the closed ones included.
+    pub fn stats(&self) -> Stats {
+        self.0.links.stats.total()
+    }
+
+    /// How many of its connections are open, or being set up or torn down.
+    pub fn connection_count(&self) -> usize {
+        self.0.links.connections.in_use()
+    }
+
+    /// Refuses an address that means "this host" if the fabric would take it for another.
+    pub(crate) fn refuse_loopback(&self, addr: SocketAddr, why: &str) -> Result<()> {
+        if self.0.provider.has_loopback() {
+            return Ok(());
+        }
+        let cure = match fabric::local_ip(&*self.0.provider) {
+            Ok(ip) => format!(
+                "use an RDMA device's address, such as {}",
+                SocketAddr::new(ip, addr.port())
+            ),
+            Err(error) => error.to_string(),
+        };
+        Err(Error::new(
+            ErrorKind::AddrNotAvailable,
+            format!("{why}: {cure}"),
+        ))
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut endpoint = f.debug_struct("Endpoint");
+        endpoint
+            .field("fabric", &self.fabric())
+            .field("devices", &self.devices())
+            .finish()
+    }
+}

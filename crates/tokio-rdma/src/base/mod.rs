@@ -1,0 +1,10 @@
+//! What every layer uses: errors, statistics and small tools. It imports no other layer.
+
+pub(crate) mod capability;
+pub(crate) mod choice;
+pub(crate) mod error;
+pub(crate) mod mutex;
+pub(crate) mod once_map;
+pub(crate) mod panic;
+pub(crate) mod stats;
+pub(crate) mod verb;

@@ -1,0 +1,227 @@
+//! From an id that knows its device to an established link, on either side.
+
+use std::future::poll_fn;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::task::Poll;
+
+use futures::FutureExt;
+use futures::channel::oneshot;
+use tokio::runtime::Handle;
+use tokio::sync::SetOnce;
+use tokio_rdma_device::{CmId, Greeting, Transport};
+use tracing::Instrument;
+
+use super::negotiate::{Position, fetch_limit};
+use super::registry::StatsHandle;
+use super::resources::Link;
+use super::supervisor::Supervisor;
+use super::{Depths, LinkConfig, LinkContext, Receives, UNKNOWN_ADDR};
+use crate::base::capability::require_atomics;
+use crate::base::error::{Error, ErrorKind, Result, explain};
+use crate::memory::{Descriptor, DevicePd};
+use crate::queue::{Queue, SendLimits};
+
+/// The two events of an id that its connection needs to hear of.
+#[derive(Debug)]
+pub(crate) struct Signals {
+    pub(crate) established: oneshot::Receiver<Greeting>,
+    pub(crate) ended: oneshot::Receiver<Ending>,
+}
+
+/// The first event that ends a connection.
+#[derive(Debug)]
+pub(crate) struct Ending {
+    pub(crate) cause: Error,
+    /// It is the completion queue that has failed.
+    pub(crate) ends_shard: bool,
+}
+
+/// What a handle needs of a link whose handshake has succeeded. Dropping it closes the link.
+#[derive(Debug)]
+pub(crate) struct Established {
+    pub(crate) queue: Arc<Queue>,
+    pub(crate) limits: SendLimits,
+    /// Why atomics cannot be used, if they cannot.
+    pub(crate) atomic_refusal: Option<Error>,
+    /// Why READs cannot be used, if they cannot.
+    pub(crate) read_refusal: Option<Error>,
+    pub(crate) pd: Arc<DevicePd>,
+    pub(crate) receives: Receives,
+    pub(crate) depths: Depths,
+    pub(crate) local_addr: SocketAddr,
+    pub(crate) peer_addr: SocketAddr,
+    pub(crate) private_data: Vec<u8>,
+    /// Set to the cause once the teardown is complete.
+    pub(crate) closed: Arc<SetOnce<Error>>,
+    /// Keeps the errors of later operations in the endpoint's statistics.
+    _stats: Arc<StatsHandle>,
+}
+
+impl Drop for Established {
+    fn drop(&mut self) {
+        self.queue.close();
+    }
+}
+
+/// A request or an accept that has been sent.
+#[derive(Debug)]
+pub(crate) struct Handshake {
+    link: Link,
+    id: Arc<dyn CmId>,
+    signals: Signals,
+    position: Position,
+    /// On the passive side, what the peer asked for.
+    request: Option<Greeting>,
+    config: LinkConfig,
+    /// The runtime that drives the link's shard.
+    runtime: Handle,
+}
+
+impl Handshake {
+    /// Accepts `request`, or connects if there is none.
+    pub(crate) async fn begin(
+        context: &LinkContext,
+        id: &Arc<dyn CmId>,
+        signals: Signals,
+        config: &LinkConfig,
+        request: Option<&Greeting>,
+    ) -> Result<Self> {
+        config.validate()?;
+        let device = id.device().ok_or_else(|| {
+            Error::invalid_input("the id has no device yet: resolve its address and route first")
+        })?;
+        let position = Position::new(config, device.info());
+        let limits = device.info().transport.private_data_limits();
+        let (depths, message, limit) = match request {
+            Some(request) => (
+                position.agree(request.depths)?.depths,
+                "accept",
+                limits.accept,
+            ),
+            None => (position.offer()?, "connect request", limits.connect),
+        };
+        let offer_len = config.offer.as_ref().map_or(0, |_| Descriptor::SIZE);
+        check_private_data(message, offer_len + config.private_data.len(), limit)?;
+
+        let pd = config
+            .domain
+            .as_ref()
+            .unwrap_or(&context.domain)
+            .on(&device)
+            .await?;
+        let mut private_data = match &config.offer {
+            Some(region) => region.expose(&pd).await?.to_bytes().to_vec(),
+            None => Vec::new(),
+        };
+        private_data.extend_from_slice(&config.private_data);
+        let link = Link::open(context, id, pd, config).await?;
+
+        let params = config.connect_params(depths, private_data);
+        let sent = match request {
+            Some(_) => {
+                id.set_path(config.path())
+                    .await
+                    .map_err(Error::from_device)?;
+                id.accept(params)
+            }
+            None => id.connect(params),
+        };
+        sent.await.map_err(Error::from_device)?;
+        Ok(Self {
+            link,
+            id: Arc::clone(id),
+            signals,
+            position,
+            request: request.cloned(),
+            config: config.clone(),
+            runtime: Handle::current(),
+        })
+    }
+
+    /// Waits for the peer. Cancel-safe.
+    pub(crate) async fn wait(&mut self) -> Result<Greeting> {
+        let Signals { established, ended } = &mut self.signals;
+        poll_fn(|cx| {
+            // A connection that has ended since it was established may still hold messages.
+            if let Poll::Ready(Ok(greeting)) = established.poll_unpin(cx) {
+                return Poll::Ready(Ok(greeting));
+            }
+            let ending = std::task::ready!(ended.poll_unpin(cx));
+            Poll::Ready(Err(
+                ending.map_or_else(|_| explain::device_removed(), |end| end.cause)
+            ))
+        })
+        .await
+    }
+
+    /// Starts the supervisor of the link, given what [`wait`](Self::wait) returned.
+    pub(crate) fn finish(self, reply: Result<Greeting>) -> Result<Established> {
+        let Self {
+            mut link,
+            id,
+            signals,
+            position,
+            request,
+            mut config,
+            runtime,
+        } = self;
+        let is_passive = request.is_some();
+        let reply = reply?;
+        let peer = request.unwrap_or(reply);
+        let agreement = position.agree(peer.depths)?;
+        let agreed = agreement.depths.initiator_depth;
+        // The reply overwrites the active side's depths, upward too.
+        let configured = if is_passive {
+            agreed
+        } else {
+            peer.depths.initiator_depth
+        };
+        link.queue.limit_fetches(fetch_limit(agreed, configured));
+
+        let device = link.pd.device();
+        if is_passive && device.transport == Transport::Iwarp {
+            config.keep_alive = None;
+        }
+        let established = Established {
+            queue: Arc::clone(&link.queue),
+            pd: Arc::clone(&link.pd),
+            limits: link.limits,
+            atomic_refusal: require_atomics(device).err().or(agreement.refusal.clone()),
+            read_refusal: agreement.refusal,
+            receives: config.receives,
+            depths: Depths(agreement.depths),
+            local_addr: id.local_addr().unwrap_or(UNKNOWN_ADDR),
+            peer_addr: id.peer_addr().unwrap_or(UNKNOWN_ADDR),
+            private_data: peer.private_data,
+            closed: Arc::clone(&link.closed),
+            _stats: Arc::clone(&link.stats),
+        };
+        let span = tracing::debug_span!(
+            parent: None,
+            "connection",
+            local = %established.local_addr,
+            peer = %established.peer_addr,
+            device = device.name,
+        );
+        span.in_scope(|| tracing::debug!(depths = %established.depths, "established"));
+        link.cause = explain::runtime_gone();
+        runtime.spawn(
+            Supervisor::new(link, signals.ended, &config)
+                .run()
+                .instrument(span),
+        );
+        Ok(established)
+    }
+}
+
+pub(crate) fn check_private_data(message: &str, len: usize, limit: usize) -> Result<()> {
+    if len <= limit {
+        return Ok(());
+    }
+    let text = format!(
+        "the private data is {len} bytes long, any offered region's descriptor included, and the \
+         limit for the {message} is {limit}: send the rest as a message"
+    );
+    Err(Error::new(ErrorKind::TooLong, text))
+}

@@ -1,0 +1,245 @@
+//! What a connection holds on the device: how that is made, and the one way in which it ends.
+
+use std::mem;
+use std::sync::Arc;
+
+use futures::TryFutureExt;
+use futures::future::try_join;
+use tokio::sync::{OwnedSemaphorePermit, SetOnce};
+use tokio_rdma_device::{
+    self as dev, CmId, Memory, Pending, QueuePair, QueuePairSpec, QueueSizes, Registration,
+};
+
+use super::registry::StatsHandle;
+use super::{LinkConfig, LinkContext, Receives};
+use crate::base::error::{Error, Result, explain};
+use crate::memory::{DevicePd, Exposure, Pool};
+use crate::queue::{Cells, CqReservation, PieceLimits, Queue, QueueParts, SendLimits, Supply};
+
+/// Segments in one request. Each one makes every slot of the send queue larger.
+const SEGMENTS: u32 = 8;
+/// Up to this many bytes travel inside their request, which saves the card a read of memory.
+const INLINE: u32 = 128;
+/// No device refuses a send queue of this depth for its size.
+const SAFE_DEPTH: u32 = 128;
+
+/// A queue pair with all that it needs. Dropping it tears all of that down, in order, without
+/// blocking and without a runtime.
+#[derive(Debug)]
+pub(super) struct Link {
+    pub(super) queue: Arc<Queue>,
+    pub(super) pd: Arc<DevicePd>,
+    pub(super) limits: SendLimits,
+    pub(super) stats: Arc<StatsHandle>,
+    /// Set to the cause once the teardown is complete.
+    pub(super) closed: Arc<SetOnce<Error>>,
+    /// The cause to give if it is dropped before the queue has one.
+    pub(super) cause: Error,
+    /// The pool of receives, and how many buffers it grows by.
+    pool: Option<(Arc<Pool>, usize)>,
+    is_disconnected: bool,
+    retained: Option<Retained>,
+}
+
+/// What has to outlive the queue pair, in the order in which it goes.
+#[derive(Debug)]
+struct Retained {
+    id: Arc<dyn CmId>,
+    _cells: Box<dyn Registration>,
+    _offered: Option<Arc<Exposure>>,
+    _reservation: CqReservation,
+    _scope: Arc<DevicePd>,
+    _permit: OwnedSemaphorePermit,
+}
+
+impl Retained {
+    /// For a queue pair that may live on, as all do whose card has been removed.
+    fn leak(self) {
+        let Self {
+            id,
+            _cells,
+            _offered,
+            _reservation,
+            _scope,
+            _permit,
+        } = self;
+        mem::forget((id, _cells, _offered, _reservation, _scope));
+    }
+}
+
+impl Link {
+    /// Makes the queue pair of `id`, and posts its receives.
+    pub(super) async fn open(
+        context: &LinkContext,
+        id: &Arc<dyn CmId>,
+        pd: Arc<DevicePd>,
+        config: &LinkConfig,
+    ) -> Result<Self> {
+        let permit = context.connections.take()?;
+        let device = pd.device();
+        let depth = config.send_queue_depth.min(device.max_queue_depth);
+        let receive_depth = config.receives.depth().min(device.max_queue_depth);
+        let reservation = context
+            .shards
+            .reserve(&**pd.raw_device(), depth + receive_depth)
+            .await?;
+
+        let memory = Arc::new(Memory::zeroed(Cells::size(depth)).map_err(Error::from_device)?);
+        let cells = pd
+            .domain()
+            .register(Arc::clone(&memory), dev::Access::LOCAL_WRITE);
+        let segments = SEGMENTS.min(device.max_segments);
+        let sizes = QueueSizes {
+            send: depth,
+            receive: receive_depth,
+            segments,
+            inline: INLINE,
+        };
+        let pair = create_pair(&**id, &pd, &reservation, sizes);
+        let (cells, (pair, depth)) = try_join(cells, pair).map_err(Error::from_device).await?;
+
+        let limits = SendLimits {
+            depth,
+            fetches: 0,
+            piece: PieceLimits {
+                bytes: device.max_message,
+                segments: segments.max(1),
+                read_segments: segments.min(device.max_read_segments).max(1),
+            },
+            inline: pair.sizes().inline,
+            combine: config.combine,
+        };
+        // One buffer more than can be posted, for the message that the reader is looking at.
+        let batch = receive_depth as usize + 1;
+        let supply = match config.receives {
+            Receives::Pool { size, .. } => Some(Supply {
+                pool: Pool::new(size, 4 * batch),
+                pd: Arc::clone(&pd),
+                size,
+            }),
+            Receives::Off | Receives::Slots(_) => None,
+        };
+        let pool = supply
+            .as_ref()
+            .map(|supply| (Arc::clone(&supply.pool), batch));
+        let queue = reservation.attach(QueueParts {
+            pair,
+            limits,
+            cells: Cells {
+                memory,
+                lkey: cells.lkey(),
+            },
+            receive_depth: receive_depth as usize,
+            supply,
+        });
+        let link = Self {
+            stats: Arc::new(context.stats.register(&queue, &device.name)),
+            closed: Arc::default(),
+            cause: explain::closed(),
+            is_disconnected: false,
+            retained: Some(Retained {
+                id: Arc::clone(id),
+                _cells: cells,
+                _offered: config.offer.clone(),
+                _reservation: reservation,
+                _scope: Arc::clone(&pd),
+                _permit: permit,
+            }),
+            queue,
+            pd,
+            limits,
+            pool,
+        };
+        link.feed_receives().await?;
+        Ok(link)
+    }
+
+    /// Posts receives from the pool, and enlarges the pool if it has none to give.
+    pub(super) fn feed_receives(&self) -> impl Future<Output = Result<()>> + use<> {
+        let (pool, queue, pd) = (
+            self.pool.clone(),
+            Arc::clone(&self.queue),
+            Arc::clone(&self.pd),
+        );
+        let feed = async move {
+            if let Some((pool, batch)) = pool
+                && !queue.refill()
+            {
+                let arena = pool.allocate(batch, dev::Access::LOCAL_WRITE)?;
+                arena.register(&pd).await?;
+                pool.add(arena);
+                queue.refill();
+            }
+            Ok(())
+        };
+        feed.map_err(|error: Error| error.context("cannot get buffers to receive into"))
+    }
+
+    /// Like dropping it, but waits for the queue pair to stop before the last poll. Some cards
+    /// discard a destroyed pair's completions, which would lose a message that has been acknowledged.
+    pub(super) async fn end(mut self, cause: Error) {
+        self.cause = cause;
+        if let Some(disconnecting) = self.disconnect() {
+            drop(disconnecting.await);
+        }
+    }
+
+    /// The first time, stops posting and disconnects. That fails, harmlessly, if the handshake
+    /// never got far enough.
+    fn disconnect(&mut self) -> Option<Pending<()>> {
+        let retained = self
+            .retained
+            .as_ref()
+            .filter(|_| !mem::replace(&mut self.is_disconnected, true))?;
+        // What has already completed is reported as such, and an earlier failure stays the cause.
+        self.queue.shard().reap_all();
+        self.queue.stop(self.cause.clone());
+        Some(retained.id.disconnect())
+    }
+}
+
+/// Gives the queue pair and its send depth, which is halved for as long as the device refuses it:
+/// `max_qp_wr` holds only for the smallest requests, and no query gives the limit for ours.
+async fn create_pair(
+    id: &dyn CmId,
+    pd: &DevicePd,
+    reservation: &CqReservation,
+    mut sizes: QueueSizes,
+) -> dev::Result<(Box<dyn QueuePair>, u32)> {
+    loop {
+        let (domain, completions) = (Arc::clone(pd.domain()), reservation.completions());
+        match id
+            .create_queue_pair(QueuePairSpec {
+                domain,
+                completions,
+                sizes,
+            })
+            .await
+        {
+            Err(error) if error.kind == dev::ErrorKind::InvalidInput && sizes.send > SAFE_DEPTH => {
+                sizes.send /= 2;
+            }
+            created => return created.map(|pair| (pair, sizes.send)),
+        }
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        drop(self.disconnect());
+        let Some(retained) = self.retained.take() else {
+            return;
+        };
+        let (queue, closed) = (Arc::clone(&self.queue), Arc::clone(&self.closed));
+        let span = tracing::Span::current();
+        self.queue.tear_down(move |destroyed| {
+            match destroyed {
+                true => drop(retained),
+                false => retained.leak(),
+            }
+            let cause = queue.cause();
+            span.in_scope(|| tracing::debug!(%cause, "closed"));
+            drop(closed.set(cause));
+        });
+    }
+}

@@ -1,0 +1,201 @@
+//! Decides, from samples of a queue's progress, when to probe the peer and when to give up on it.
+//!
+//! Sampling keeps the clock off the path of an operation.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::LinkConfig;
+use crate::base::error::{Error, ErrorKind};
+use crate::queue::{Backlog, Progress};
+
+/// The longest time between two samples.
+const LONGEST_TICK: Duration = Duration::from_secs(2);
+/// No working path is slower than this, in bytes a second.
+const SLOWEST_PATH: f64 = 1e6;
+
+#[derive(Debug)]
+pub(super) enum Verdict {
+    Wait,
+    Probe,
+    Fail(Error),
+}
+
+/// A count of retired requests, and when it was first seen.
+#[derive(Clone, Copy, Debug)]
+struct Mark {
+    retired: u64,
+    since: Instant,
+}
+
+#[derive(Debug)]
+pub(super) struct Watchdog {
+    keep_alive: Option<Duration>,
+    send_timeout: Duration,
+    ack_timeout: Duration,
+    retry_count: u8,
+    /// The last sign of life.
+    quiet: Mark,
+    /// Where requests have been waiting.
+    stuck: Option<Mark>,
+}
+
+impl Watchdog {
+    pub(super) fn new(config: &LinkConfig, now: Instant) -> Self {
+        Self {
+            keep_alive: config.keep_alive,
+            send_timeout: config.send_timeout,
+            ack_timeout: config.effective_ack_timeout(),
+            retry_count: config.retry_count,
+            quiet: Mark {
+                retired: 0,
+                since: now,
+            },
+            stuck: None,
+        }
+    }
+
+    /// How long to wait for the next sample.
+    pub(super) fn tick(&self) -> Duration {
+        let tick = LONGEST_TICK.min(self.send_timeout / 8);
+        self.keep_alive.map_or(tick, |interval| interval.min(tick))
+    }
+
+    pub(super) fn judge(
+        &mut self,
+        Progress { retired, backlog }: Progress,
+        now: Instant,
+    ) -> Verdict {
+        let mark = Mark {
+            retired,
+            since: now,
+        };
+        if retired > self.quiet.retired {
+            self.quiet = mark;
+        }
+        let Some(backlog) = backlog else {
+            if self
+                .keep_alive
+                .is_none_or(|interval| now - self.quiet.since < interval)
+            {
+                self.stuck = None;
+                return Verdict::Wait;
+            }
+            // The probe's own completion is not to put the next one off.
+            self.quiet = Mark {
+                retired: retired + 1,
+                ..mark
+            };
+            self.stuck = Some(mark);
+            return Verdict::Probe;
+        };
+        let stuck = self
+            .stuck
+            .filter(|stuck| stuck.retired == retired)
+            .unwrap_or(mark);
+        self.stuck = Some(stuck);
+        let waited = now - stuck.since;
+        match backlog.oldest.needs_receive() {
+            true if waited >= self.send_timeout => Verdict::Fail(self.stalled(backlog)),
+            false if waited >= self.longest_silence(backlog) => Verdict::Fail(silent(waited)),
+            _ => Verdict::Wait,
+        }
+    }
+
+    /// The device normally gives up well before this. It does not if the peer connected with a
+    /// `retry_count` of 7 on Soft-RoCE, or on iWARP, where TCP takes minutes.
+    fn longest_silence(&self, backlog: Backlog) -> Duration {
+        // Unsignalled requests make progress unseen, and each may lose a packet on its way.
+        let timeouts = u32::from(self.retry_count) + 2 + backlog.requests;
+        let transfer = Duration::from_secs_f64(backlog.bytes as f64 / SLOWEST_PATH);
+        (self.ack_timeout * timeouts + transfer).max(LONGEST_TICK)
+    }
+
+    fn stalled(&self, backlog: Backlog) -> Error {
+        let message = format!(
+            "{} waited {:?} for the peer to post a receive: the peer has to read its messages, or \
+             this end has to raise `Options::send_timeout`",
+            backlog.oldest, self.send_timeout
+        );
+        Error::new(ErrorKind::ReceiverNotReady, message)
+    }
+}
+
+fn silent(waited: Duration) -> Error {
+    let message = format!(
+        "the peer has answered nothing for {waited:.1?}: it has crashed or the link is down; on a \
+         very slow path raise `Options::ack_timeout`"
+    );
+    Error::new(ErrorKind::PeerLost, message)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::base::verb::Verb;
+
+    /// The seconds at which a default watchdog probes, and the one at which it fails.
+    fn watch(
+        mut progress: impl FnMut(u64, u64) -> Progress,
+    ) -> (Vec<u64>, Option<(u64, ErrorKind)>) {
+        let start = Instant::now();
+        let mut watchdog = Watchdog::new(&LinkConfig::default(), start);
+        let mut probes = Vec::new();
+        for second in (2..=70).step_by(watchdog.tick().as_secs() as usize) {
+            let now = start + Duration::from_secs(second);
+            match watchdog.judge(progress(second, probes.len() as u64), now) {
+                Verdict::Wait => {}
+                Verdict::Probe => probes.push(second),
+                Verdict::Fail(error) => return (probes, Some((second, error.kind()))),
+            }
+        }
+        (probes, None)
+    }
+
+    fn waiting(oldest: Verb) -> Option<Backlog> {
+        Some(Backlog {
+            oldest,
+            requests: 1,
+            bytes: 0,
+        })
+    }
+
+    #[test]
+    fn an_idle_connection_is_probed_at_each_interval_and_a_busy_one_never() {
+        let every_two_seconds = (2..=70).step_by(2).collect();
+        assert_eq!(
+            watch(|_, probes| Progress {
+                retired: probes,
+                backlog: None
+            }),
+            (every_two_seconds, None)
+        );
+        let busy = |second, _| Progress {
+            retired: second,
+            backlog: waiting(Verb::Send),
+        };
+        assert_eq!(watch(busy), (vec![], None));
+    }
+
+    #[test]
+    fn a_probe_that_the_device_retries_for_ever_still_ends() {
+        let lost = |_, probes| Progress {
+            retired: 0,
+            backlog: waiting(Verb::Write).filter(|_| probes > 0),
+        };
+        assert_eq!(watch(lost), (vec![2], Some((8, ErrorKind::PeerLost))));
+    }
+
+    #[test]
+    fn a_stalled_send_gets_its_whole_deadline() {
+        let stalled = |_, _| Progress {
+            retired: 0,
+            backlog: waiting(Verb::Send),
+        };
+        assert_eq!(
+            watch(stalled),
+            (vec![], Some((62, ErrorKind::ReceiverNotReady)))
+        );
+    }
+}
