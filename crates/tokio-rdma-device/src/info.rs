@@ -12,10 +12,14 @@ pub struct DeviceInfo {
     pub name: String,
     /// What carries out the work.
     pub engine: Engine,
+    /// The `vendor_id` of a card. Soft-RoCE, Soft-iWARP and the software device have none.
+    pub card_vendor: Option<u32>,
     /// Whose rules of ordering and access hold.
     pub transport: Transport,
     /// How far its atomics are atomic.
     pub atomic_cap: AtomicCap,
+    /// Whether it is an iWARP device that has immediate data all the same (RFC 7306).
+    pub iwarp_has_immediate: bool,
     /// `max_qp_init_rd_atom`, at most 254.
     pub max_initiator_depth: u8,
     /// `max_qp_rd_atom`, at most 254.
@@ -104,7 +108,7 @@ pub enum AtomicCap {
 }
 
 /// One port of a device.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PortInfo {
     /// Counted from 1.
     pub number: u8,
@@ -114,6 +118,8 @@ pub struct PortInfo {
     pub link_layer: LinkLayer,
     /// The active MTU in bytes.
     pub mtu: u32,
+    /// The speed of its link, or 0 if that is not known.
+    pub megabits_per_second: u32,
     /// The network interface that gives it addresses.
     pub interface: Option<String>,
     /// The addresses at which it can be reached, IPv4 first, without link-local IPv6 ones.

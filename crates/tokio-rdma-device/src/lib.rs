@@ -11,9 +11,9 @@
 //! - **Dropping releases**, from any thread, without blocking, and with no Tokio runtime alive. An
 //!   object keeps alive what it was made from, so the order of drops is free. If a release fails,
 //!   the device logs it and leaks whatever could still be touched.
-//! - **Callbacks run with no lock of the device held.** An [`EventSink`] or a [`Destroyed`]
-//!   callback may call into the device and drop its objects, and so may the drop of one. Neither
-//!   runs inside a post, a poll or an arm. The same goes for the last drop of a [`Memory`].
+//! - **Callbacks run with no lock of the device held.** An [`EventSink`], a [`Watcher`] or a
+//!   [`Destroyed`] callback may call into the device and drop its objects, and so may the drop of
+//!   one. None runs inside a post, a poll or an arm. The same goes for the last drop of a [`Memory`].
 
 mod cm;
 mod error;
@@ -21,6 +21,7 @@ mod info;
 mod memory;
 mod pending;
 mod traits;
+mod watch;
 mod work;
 
 pub use cm::{AsyncEvent, CmEvent, ConnectParams, Depths, EventSink, Greeting, PathParams};
@@ -32,6 +33,7 @@ pub use traits::{
     CmId, CompletionQueue, Destroyed, Device, ProtectionDomain, Provider, QueuePair, QueuePairSpec,
     Registration,
 };
+pub use watch::{Watcher, Watchers};
 pub use work::{
     Completion, Opcode, PostError, QueueSizes, Remote, Segment, SendFlags, SendRequest, Status,
 };

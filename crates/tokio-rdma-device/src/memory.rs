@@ -24,6 +24,9 @@ bitflags::bitflags! {
         const REMOTE_READ = 4;
         /// Peers may run atomics on it.
         const REMOTE_ATOMIC = 8;
+        /// The device's writes may land in any order until their completion, which is faster on
+        /// some hosts. It is a hint, which a device may ignore.
+        const RELAXED_ORDERING = 1 << 20;
     }
 }
 

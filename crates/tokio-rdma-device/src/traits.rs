@@ -5,19 +5,28 @@ use std::any::Any;
 use std::fmt::Debug;
 use std::io;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use crate::{
     Access, Completion, ConnectParams, DeviceInfo, EventSink, Memory, PathParams, Pending,
-    PostError, QueueSizes, Result, Segment, SendRequest,
+    PortInfo, PostError, QueueSizes, Result, Segment, SendRequest, Watcher,
 };
 
 /// The devices of one host, and their connection manager.
 pub trait Provider: Debug + Send + Sync {
-    /// The devices that were there when the provider was opened; at least one.
+    /// The devices that the host has now, which may be none. It does not block.
     fn devices(&self) -> Vec<Arc<dyn Device>>;
+
+    /// Tells `watcher` whenever a device has come or gone, or a port's state or addresses have
+    /// changed.
+    fn on_change(&self, _watcher: Weak<dyn Watcher>) {}
+
+    /// Why no device has an active port with an address, and the cure, if the provider can tell.
+    fn why_no_address(&self) -> Option<String> {
+        None
+    }
 
     /// Whether a loopback address means this host alone. To the kernel's connection manager it is
     /// a wildcard.
@@ -27,10 +36,25 @@ pub trait Provider: Debug + Send + Sync {
     fn create_id(&self, sink: EventSink) -> Pending<Arc<dyn CmId>>;
 }
 
-/// `ibv_context`.
+/// `ibv_device`. Holding one does not keep the device open, but objects made from it do.
 pub trait Device: Debug + Send + Sync {
     /// Its identity and limits.
     fn info(&self) -> &DeviceInfo;
+
+    /// Its ports as they are now. It does not block.
+    fn ports(&self) -> Vec<PortInfo> {
+        self.info().ports.clone()
+    }
+
+    /// Whether it has been removed or has failed, which is final. A card that comes back is a new
+    /// device, with another [`DeviceInfo::id`].
+    fn is_removed(&self) -> bool {
+        false
+    }
+
+    /// Tells `watcher` once, when [`is_removed`](Self::is_removed) has become true. If it already
+    /// is, that may happen inside this call.
+    fn on_removal(&self, _watcher: Weak<dyn Watcher>) {}
 
     /// `ibv_alloc_pd`.
     fn create_domain(&self) -> Pending<Arc<dyn ProtectionDomain>>;
@@ -133,6 +157,12 @@ pub type Destroyed = Box<dyn FnOnce(Result<()>) + Send>;
 pub trait QueuePair: Debug + Send {
     /// The sizes that were granted.
     fn sizes(&self) -> QueueSizes;
+
+    /// Whether its port is down, or was within the last few seconds. That ends no connection by
+    /// itself, but it explains one that fails.
+    fn port_was_down(&self) -> bool {
+        false
+    }
 
     /// `ibv_post_send`, for one chain. It does not allocate once warm.
     ///

@@ -228,6 +228,7 @@ fn describe(context: Context, id: u64, host: &HostAddresses) -> io::Result<Verbs
                 LinkLayer::InfiniBand
             },
             mtu: 128 << port.active_mtu.clamp(sys::IBV_MTU_256, sys::IBV_MTU_4096),
+            megabits_per_second: 0,
             addresses: host.on(&interfaces),
             interface: interfaces.into_iter().next(),
         });
@@ -247,7 +248,9 @@ fn describe(context: Context, id: u64, host: &HostAddresses) -> io::Result<Verbs
         } else {
             Engine::Hardware
         },
+        card_vendor: (!software).then_some(attr.vendor_id),
         transport,
+        iwarp_has_immediate: false,
         atomic_cap: match extended_atomic_cap(context).unwrap_or(attr.atomic_cap) {
             sys::IBV_ATOMIC_HCA => AtomicCap::Hca,
             sys::IBV_ATOMIC_GLOB => AtomicCap::Global,
