@@ -6,11 +6,12 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use test_support::Process;
 use tokio_rdma::{Connection, Endpoint, Fabric, Options, Polling};
 use tokio_rdma_load::{Load, Operation, Progress, Report};
 
 use crate::results::{Figure, Results};
-use crate::server::{self, Child};
+use crate::server;
 
 pub struct Harness {
     pub endpoint: Endpoint,
@@ -19,7 +20,7 @@ pub struct Harness {
     pub duration: Duration,
     pub results: Results,
     filters: Vec<String>,
-    _child: Option<Child>,
+    _child: Option<Process>,
 }
 
 /// An endpoint on a card, else on Soft-RoCE, else on the software device.
@@ -39,7 +40,7 @@ impl Harness {
         let endpoint = endpoint()?;
         let (child, addr) = match env::var("TOKIO_RDMA_BENCH_SERVER") {
             Ok(addr) => (None, addr),
-            Err(_) => Child::spawn().map(|(child, addr)| (Some(child), addr))?,
+            Err(_) => server::spawn().map(|(child, addr)| (Some(child), addr.to_string()))?,
         };
         let connection = endpoint.connect(&addr).await?;
         server::directory_addr(&connection)?;

@@ -4,13 +4,14 @@
 //! private data has a magic and the port of its directory of named objects. A client that is going
 //! to SEND gives the size of its messages as its own private data.
 
-use std::io::{self, BufRead, BufReader};
+use std::env;
 use std::net::SocketAddr;
-use std::process::{self, Command, Stdio};
-use std::{env, thread};
+use std::process::Command;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use futures::TryStreamExt;
+use test_support::Process;
 use tokio_rdma::names::Directory;
 use tokio_rdma::{Access, Connection, Descriptor, Endpoint, Options, Request, SharedRegion};
 
@@ -27,34 +28,16 @@ pub const GUARDED: &str = "guarded";
 const MAGIC: &[u8] = b"bench1";
 const RECEIVES: u32 = 64;
 
-/// A server in a process of its own, which ends when this is dropped or this process ends.
-pub struct Child(process::Child);
-
-impl Child {
-    /// Gives its address too.
-    pub fn spawn() -> Result<(Self, String)> {
-        let mut command = Command::new(env::current_exe()?);
-        let command = command.arg("--child").stdin(Stdio::piped());
-        let mut child = Self(command.stdout(Stdio::piped()).spawn()?);
-        let mut line = String::new();
-        BufReader::new(child.0.stdout.as_mut().context("no pipe")?).read_line(&mut line)?;
-        let addr = line.trim().strip_prefix("listening on ");
-        Ok((child, addr.context("the server did not start")?.into()))
-    }
-}
-
-impl Drop for Child {
-    fn drop(&mut self) {
-        // This closes its standard input first.
-        let _ = self.0.wait();
-    }
+/// Starts a server in a process of its own, which ends when it is dropped or this process ends.
+pub fn spawn() -> Result<(Process, SocketAddr)> {
+    let mut command = Command::new(env::current_exe()?);
+    command.arg("--child");
+    // The instruction clock leaps over any timeout while the guest waits for a file.
+    Ok(Process::try_serve(command, Duration::MAX)?)
 }
 
 pub async fn serve_parent() -> Result<()> {
-    thread::spawn(|| {
-        let _ = io::copy(&mut io::stdin(), &mut io::sink());
-        process::exit(0);
-    });
+    test_support::exit_with_parent();
     let endpoint = harness::endpoint()?;
     let addr = SocketAddr::new(endpoint.local_ip()?, 0);
     listen(&endpoint, &addr.to_string()).await

@@ -1,6 +1,5 @@
 //! A fabric, and connections over it.
 
-use std::env;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,10 +23,11 @@ pub const QUIET: Duration = Duration::from_millis(150);
 const SEEDS: u64 = 20;
 
 pub fn on_the_fabric(case: impl AsyncFn(Rig)) {
-    let (provider, verbs) = match env::var("TOKIO_RDMA_FABRIC").as_deref() {
-        Err(env::VarError::NotPresent) | Ok("soft") => (tokio_rdma_soft::open(), false),
-        Ok("verbs") => (tokio_rdma_verbs::open(), true),
-        other => panic!("TOKIO_RDMA_FABRIC must be `soft` or `verbs`, not {other:?}"),
+    let verbs = test_support::fabric::<String>() == "verbs";
+    let provider = if verbs {
+        tokio_rdma_verbs::open()
+    } else {
+        tokio_rdma_soft::open()
     };
     let rig = Rig::new(provider.unwrap_or_else(|error| panic!("{error}")), verbs);
     let runtime = Builder::new_current_thread().enable_all().build().unwrap();

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use interop::{Process, assert_each_once, example, priors};
+use test_support::{Process, assert_each_once, example, priors};
 use tokio_rdma::{Access, ErrorKind};
 
 use crate::guest::*;

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use interop::Process;
+use test_support::Process;
 
 use crate::guest::*;
 

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use futures::future::{join_all, try_join};
-use interop::{Process, assert_each_once, example};
+use test_support::{Process, assert_each_once, example};
 use tokio_rdma::{Access, Connection, Error, ErrorKind, Options, Outcome};
 
 use crate::guest::*;

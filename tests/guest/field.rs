@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use interop::assert_each_once;
+use test_support::assert_each_once;
 use tokio_rdma::{Access, Error, ErrorKind, Options, Outcome};
 
 use crate::guest::*;

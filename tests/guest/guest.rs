@@ -6,7 +6,7 @@ use std::process::Command;
 use std::sync::{PoisonError, RwLock};
 
 use futures::future::try_join_all;
-use interop::{PATIENCE, Process, command};
+use test_support::{PATIENCE, Process, command};
 use tokio_rdma::{
     Connection, Endpoint, Error, ErrorKind, Fabric, Listener, Options, RemoteAtomicU64,
     SharedRegion,

@@ -1,17 +1,15 @@
 //! Connections leave nothing behind, however they end.
-#![expect(unsafe_code, reason = "it counts the heap")]
+#![expect(unsafe_code, reason = "it asks for the size of C's heap")]
 
-use std::alloc::{GlobalAlloc, Layout, System};
 use std::fs;
 use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::pin::pin;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use futures::{StreamExt, future};
-use interop::PATIENCE;
+use test_support::PATIENCE;
 use tokio_rdma::{Access, Endpoint, Listener};
 
 use crate::guest::*;
@@ -20,27 +18,8 @@ const ROUNDS: usize = 1000;
 /// Every kind of round occurs in this many.
 const CYCLE: usize = 100;
 
-struct Counting;
-
-static RUST_HEAP: AtomicUsize = AtomicUsize::new(0);
-
 #[global_allocator]
-static ALLOCATOR: Counting = Counting;
-
-// SAFETY: every call goes to the system's allocator unchanged.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        RUST_HEAP.fetch_add(layout.size(), Relaxed);
-        // SAFETY: the caller's promises are the ones that this needs.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, ptr: *mut u8, layout: Layout) {
-        RUST_HEAP.fetch_sub(layout.size(), Relaxed);
-        // SAFETY: `alloc` had `ptr` from the system's allocator, for this layout.
-        unsafe { System.dealloc(ptr, layout) }
-    }
-}
+static ALLOCATOR: test_support::Counting = test_support::Counting;
 
 /// What must come back exactly.
 #[derive(Debug, PartialEq)]
@@ -83,7 +62,7 @@ impl Objects {
 fn heaps() -> (usize, usize) {
     // SAFETY: it only reads the allocator's statistics.
     let malloc = unsafe { libc::mallinfo2() };
-    (RUST_HEAP.load(Relaxed), malloc.uordblks + malloc.hblkhd)
+    (test_support::heap_bytes(), malloc.uordblks + malloc.hblkhd)
 }
 
 /// Drops `future` after it has been woken `wakes` times, unless it is done by then.

@@ -4,7 +4,7 @@ use std::fs;
 use std::net::SocketAddr;
 use std::sync::LazyLock;
 
-use interop::{Ended, Process, command, example};
+use test_support::{Ended, Process, command, example};
 
 use crate::guest::*;
 

@@ -7,6 +7,7 @@ mod doctor;
 mod faults;
 mod field;
 mod guest;
+mod ipv6;
 mod leaks;
 mod limits;
 mod rdma_core;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use interop::{Process, command, example};
+use test_support::{Process, command, example};
 use tokio_rdma::{ErrorKind, Options};
 
 use crate::guest::*;

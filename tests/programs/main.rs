@@ -3,17 +3,16 @@
 
 mod tutorials;
 
-use std::env;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::process::Command;
 
-use interop::{Process, assert_each_once, example, priors};
+use test_support::{Process, assert_each_once, example, priors};
 
 /// Not a palindrome, and about to carry through several bytes.
 const INITIAL: u64 = 0x0102_0304_05FF_FFF0;
 
 fn fabric() -> String {
-    env::var("TOKIO_RDMA_FABRIC").unwrap_or_else(|_| "soft".into())
+    test_support::fabric()
 }
 
 /// An address of this host on the fabric.

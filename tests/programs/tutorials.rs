@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
 
-use interop::{PATIENCE, Process, example};
+use test_support::{PATIENCE, Process, example};
 
 use crate::fabric;
 

@@ -1,9 +1,5 @@
 //! What this process holds between rounds, and whether that grows.
-#![expect(unsafe_code, reason = "a global allocator that counts")]
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 use std::{fmt, fs};
 
 use anyhow::{Result, ensure};
@@ -11,27 +7,8 @@ use anyhow::{Result, ensure};
 /// A third to warm up, and two thirds to compare.
 pub const FEWEST_SAMPLES: usize = 6;
 
-static HEAP: AtomicUsize = AtomicUsize::new(0);
-
-struct Counting;
-
 #[global_allocator]
-static ALLOCATOR: Counting = Counting;
-
-// SAFETY: each call goes to the system's allocator unchanged, and counting allocates nothing.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        HEAP.fetch_add(layout.size(), Relaxed);
-        // SAFETY: the caller's promises are those that `System` needs.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, ptr: *mut u8, layout: Layout) {
-        HEAP.fetch_sub(layout.size(), Relaxed);
-        // SAFETY: `ptr` came from `System`, with this layout.
-        unsafe { System.dealloc(ptr, layout) }
-    }
-}
+static ALLOCATOR: test_support::Counting = test_support::Counting;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Footprint {
@@ -49,7 +26,7 @@ impl Footprint {
             .find_map(|line| line.strip_prefix("RssAnon:")?.strip_suffix("kB"));
         Ok(Self {
             descriptors: fs::read_dir("/proc/self/fd")?.count(),
-            heap_kib: HEAP.load(Relaxed) / 1024,
+            heap_kib: test_support::heap_bytes() / 1024,
             resident_kib: resident.unwrap_or_default().trim().parse()?,
         })
     }

@@ -9,14 +9,14 @@ mod load;
 mod server;
 mod tally;
 
-use std::io::{BufRead, BufReader, Read};
+use std::env;
 use std::net::{IpAddr, SocketAddr};
-use std::process::{self, Child, Command, Stdio};
+use std::process::{self, Command};
 use std::time::{Duration, Instant};
-use std::{env, io, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 use futures::future::{FutureExt, try_join_all};
+use test_support::Process;
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 use tokio_rdma::{Endpoint, Options, Polling};
@@ -73,54 +73,20 @@ fn endpoint(ip: IpAddr, polling: Polling) -> Result<Endpoint> {
 }
 
 async fn child(ip: IpAddr, parent: SocketAddr) -> Result<()> {
-    // Standard input ends when the parent does.
-    thread::spawn(|| {
-        let _ = io::stdin().read(&mut [0]);
-        process::exit(0);
-    });
+    test_support::exit_with_parent();
     let endpoint = endpoint(ip, Polling::Events)?;
     let server = Server::start(&endpoint).await?;
-    println!("{}", server.addr);
+    println!("listening on {}", server.addr);
     Load::new(&endpoint, parent, load::CHILD_WORD, 0)
         .run(LANES)
         .await
 }
 
-/// A child, which is killed when this is dropped.
-struct Peer(Child);
-
-impl Peer {
-    /// Starts a child that loads `target`, and gives its own server's address.
-    fn start(ip: IpAddr, target: SocketAddr) -> Result<(Self, SocketAddr)> {
-        let mut command = Command::new(env::current_exe()?);
-        command.args(["child", &ip.to_string(), &target.to_string()]);
-        let mut peer = Self(
-            command
-                .stdin(Stdio::piped())
-                .stdout(Stdio::piped())
-                .spawn()?,
-        );
-        let line = BufReader::new(peer.0.stdout.take().context("no pipe")?)
-            .lines()
-            .next();
-        Ok((
-            peer,
-            line.context("the child ended before it listened")??
-                .parse()?,
-        ))
-    }
-
-    fn kill(mut self) -> Result<()> {
-        ensure!(self.0.try_wait()?.is_none(), "the child has failed");
-        TALLY.add(Count::Kills, 1);
-        Ok(())
-    }
-}
-
-impl Drop for Peer {
-    fn drop(&mut self) {
-        let _ = self.0.kill().and_then(|()| self.0.wait());
-    }
+/// Starts a child that loads `target`, and gives its own server's address.
+fn start_child(ip: IpAddr, target: SocketAddr) -> Result<(Process, SocketAddr)> {
+    let mut command = Command::new(env::current_exe()?);
+    command.args(["child", &ip.to_string(), &target.to_string()]);
+    Ok(Process::try_serve(command, HANG)?)
 }
 
 async fn parent(length: Duration, ip: IpAddr, child_ip: IpAddr, network: Network) -> Result<()> {
@@ -170,13 +136,15 @@ async fn parent(length: Duration, ip: IpAddr, child_ip: IpAddr, network: Network
 /// A few seconds of load both ways, through the death of the child and a while past it.
 async fn round(endpoint: &Endpoint, own: &Load, child_ip: IpAddr, network: &Network) -> Result<()> {
     let target = own.target();
-    let (peer, addr) = spawn_blocking(move || Peer::start(child_ip, target)).await??;
+    let (mut child, addr) = spawn_blocking(move || start_child(child_ip, target)).await??;
     let other = Load::new(endpoint, addr, load::PARENT_WORD, 0);
     let faults = async {
         network
             .misbehave(Duration::from_millis(fastrand::u64(2000..6000)))
             .await?;
-        peer.kill()?;
+        ensure!(child.is_running(), "the child has failed");
+        drop(child);
+        TALLY.add(Count::Kills, 1);
         sleep(Duration::from_millis(500)).await;
         own.stop();
         other.stop();

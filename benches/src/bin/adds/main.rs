@@ -1,7 +1,5 @@
 //! `adds TASKS EACH [combine]`: what `cargo xtask instructions` runs under callgrind.
 
-mod heap;
-
 use std::hint::black_box;
 use std::net::SocketAddr;
 use std::pin::Pin;
@@ -12,6 +10,9 @@ use benches::instant;
 use tokio::runtime;
 use tokio::task::JoinSet;
 use tokio_rdma::{Endpoint, Fabric, Options, RemoteAtomicU64};
+
+#[global_allocator]
+static ALLOCATOR: test_support::Counting = test_support::Counting;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
@@ -59,11 +60,11 @@ async fn run(word: &RemoteAtomicU64, tasks: u64, each: u64) -> Result<(u64, u64)
         let task: Pin<Box<dyn Future<Output = _> + Send>> = Box::pin(add(word.clone(), each));
         running.spawn(black_box(task));
     }
-    let (mut sum, before) = (0, heap::allocations());
+    let (mut sum, before) = (0, test_support::allocations());
     while let Some(result) = running.join_next().await {
         sum += result??;
     }
-    Ok((sum, heap::allocations() - before))
+    Ok((sum, test_support::allocations() - before))
 }
 
 async fn add(word: RemoteAtomicU64, count: u64) -> tokio_rdma::Result<u64> {

@@ -1,6 +1,6 @@
 //! `bench`.
 
-use interop::Process;
+use test_support::Process;
 
 use crate::rig::*;
 

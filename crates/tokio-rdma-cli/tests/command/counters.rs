@@ -2,8 +2,8 @@
 
 use std::net::SocketAddr;
 
-use interop::Process;
 use serde_json::json;
+use test_support::Process;
 use tokio_rdma::{Access, Descriptor, Options};
 
 use crate::rig::*;

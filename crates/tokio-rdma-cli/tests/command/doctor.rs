@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use interop::{Ended, Process};
 use serde_json::{Value, json};
+use test_support::{Ended, Process};
 use tokio_rdma::{Fabric, Options};
 
 use crate::rig::*;

@@ -10,7 +10,7 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::Command;
 use std::{array, fs};
 
-use interop::{Process, command};
+use test_support::{Process, command};
 
 use crate::rig::*;
 
@@ -131,7 +131,7 @@ fn a_signal_ends_the_wait_for_an_owner() {
         async { Ok(()) }
     });
     let waiter = Process::spawn(locked(silent, "1h", "echo ran"));
-    let _unanswered = requests.recv_timeout(interop::PATIENCE).unwrap();
+    let _unanswered = requests.recv_timeout(test_support::PATIENCE).unwrap();
     let ended = waiter.terminate();
     assert_exit(&ended, 143, "");
     assert!(ended.lines.is_empty(), "{ended:?}");

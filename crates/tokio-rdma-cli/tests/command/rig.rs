@@ -1,13 +1,12 @@
 //! Running the command, and peers for it to talk to.
 
-use std::env;
 use std::net::{IpAddr, SocketAddr};
 use std::process::Command;
 use std::sync::LazyLock;
 
 use futures::StreamExt;
-use interop::{Ended, Process, command};
 use serde_json::Value;
+use test_support::{Ended, Process, command};
 use tokio::runtime::Runtime;
 use tokio_rdma::cm::{EventChannel, Id};
 use tokio_rdma::{Access, Endpoint, Fabric, Listener, Options, Request, SharedRegion};
@@ -17,7 +16,7 @@ pub const PROGRAM: &str = env!("CARGO_BIN_EXE_tokio-rdma");
 pub static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
 
 pub fn fabric() -> Fabric {
-    env::var("TOKIO_RDMA_FABRIC").map_or(Fabric::Soft, |name| name.parse().unwrap())
+    test_support::fabric()
 }
 
 pub fn endpoint() -> Endpoint {

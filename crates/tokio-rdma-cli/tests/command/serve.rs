@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 use std::process::Stdio;
 
-use interop::Process;
+use test_support::Process;
 use tokio_rdma::{Endpoint, Fabric};
 
 use crate::rig::*;

@@ -1,56 +1,35 @@
 //! What needs a second process, which is this test binary running one test.
 
-use std::io::{BufRead, BufReader};
-use std::process::{Child, Command, Stdio};
+use std::fs;
 use std::time::Duration;
-use std::{env, fs};
 
+use test_support::{PATIENCE, Process, rerun};
 use tokio_rdma_device::*;
 
 use crate::harness::*;
 use crate::strangers::{capture_log, lines_with};
 
-const CHILD: &str = "TOKIO_RDMA_TEST_CHILD";
-
-/// Runs `test` again in a process that may open 64 files, unless this is that process.
-fn rerun(test: &str) -> Option<Child> {
-    env::var_os(CHILD).is_none().then(|| {
-        Command::new("sh")
-            .args(["-c", r#"ulimit -n 64 && exec "$@""#, "sh"])
-            .arg(env::current_exe().unwrap())
-            .args(["--exact", test, "--nocapture"])
-            .env(CHILD, "1")
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .spawn()
-            .unwrap()
-    })
-}
+/// Starts a program that may open 64 files.
+const FEW_FILES: &[&str] = &["sh", "-c", r#"ulimit -n 64 && exec "$@""#, "sh"];
 
 #[tokio::test]
 async fn a_killed_peer_disconnects() {
     let setup = Setup::tcp();
-    let Some(mut child) = rerun("process::a_killed_peer_disconnects") else {
+    let Some(child) = rerun(&[]) else {
         let (mut listener, addr) = setup.listen().await;
         println!("\nlistening on {addr}");
         let mut server = setup.accept(&mut listener).await;
         server.cm.established().await;
         panic!("not killed, but {:?}", server.cm.event().await);
     };
-    let mut lines = BufReader::new(child.stdout.take().unwrap())
-        .lines()
-        .map(Result::unwrap);
-    let addr = lines
-        .find_map(|line| line.strip_prefix("listening on ")?.parse().ok())
-        .unwrap();
+    let (child, addr) = Process::try_serve(child, PATIENCE).unwrap();
     let mut client = setup.dial(addr).await;
     client.cm.established().await;
     assert_eq!(
         client.run(write(Remote::default()), &[]).await,
         Status::SUCCESS
     );
-    child.kill().unwrap();
-    child.wait().unwrap();
+    drop(child);
     client.cm.expect(CmEvent::Disconnected { status: 0 }).await;
 }
 
@@ -69,14 +48,8 @@ fn cpu_time() -> Duration {
 
 #[tokio::test]
 async fn running_out_of_descriptors_is_named_and_waited_out() {
-    if let Some(child) = rerun("process::running_out_of_descriptors_is_named_and_waited_out") {
-        let output = child.wait_with_output().unwrap();
-        let report = String::from_utf8_lossy(&output.stdout);
-        return assert!(
-            report.contains("1 passed"),
-            "{}",
-            String::from_utf8_lossy(&output.stderr)
-        );
+    if let Some(child) = rerun(FEW_FILES) {
+        return Process::run(child).assert_test_passed();
     }
     capture_log();
     let setup = Setup::tcp();
@@ -114,11 +87,11 @@ async fn running_out_of_descriptors_is_named_and_waited_out() {
 
 #[test]
 fn a_panic_prints_the_seed_once() {
-    let Some(child) = rerun("process::a_panic_prints_the_seed_once") else {
+    let Some(child) = rerun(&[]) else {
         let network = tokio_rdma_soft::sim::Network::new(4711);
         let _hosts = [network.host(), network.host()];
         panic!("as a failing test would");
     };
-    let stderr = String::from_utf8(child.wait_with_output().unwrap().stderr).unwrap();
+    let stderr = Process::run(child).stderr;
     assert_eq!(stderr.matches("Network::new(4711)").count(), 1, "{stderr}");
 }

@@ -1,6 +1,6 @@
 //! Addresses, as `tokio::net` takes them.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use tokio::net::ToSocketAddrs;
 use tokio_rdma::cm::EventChannel;
@@ -54,31 +54,16 @@ fn port_zero_picks_a_port_that_every_form_of_address_reaches() {
     });
 }
 
+/// Not every host has IPv6, so the suite `guest` tests that it works.
 #[test]
-fn ipv6_works_where_the_host_has_it_and_is_refused_elsewhere() {
+fn an_ipv6_address_that_the_host_lacks_is_refused() {
     run(async {
-        let endpoint = endpoint();
-        let loopback = IpAddr::from(Ipv6Addr::LOCALHOST);
-        let ip = match endpoint.fabric() {
-            Fabric::Soft => UdpSocket::bind((loopback, 0)).ok().map(|_| loopback),
-            _ => device_addresses(&endpoint)
-                .into_iter()
-                .find(IpAddr::is_ipv6),
-        };
-        let Some(ip) = ip else {
-            let error = endpoint.listen((loopback, 0)).await.unwrap_err();
-            assert!(
-                error.to_string().contains("cannot listen on [::1]:0"),
-                "{error}"
-            );
-            return Ok(());
-        };
-        let mut listener = endpoint.listen((ip, 0)).await?;
-        let region = endpoint.share(8, all_rights())?;
-        assert_reaches(&endpoint, listener.local_addr().to_string(), &mut listener).await?;
-        let options = Options::new();
-        let pair = Pair::connect(&endpoint, &options, &mut listener, &options, &region).await?;
-        pair.assert_works().await;
+        let error = endpoint().listen("[2001:db8:ffff::1]:0").await.unwrap_err();
+        let text = error.to_string();
+        assert!(
+            text.contains("cannot listen on [2001:db8:ffff::1]:0"),
+            "{text}"
+        );
         Ok(())
     });
 }

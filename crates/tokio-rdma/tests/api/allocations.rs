@@ -1,32 +1,47 @@
 //! Once warm, an operation allocates nothing on the thread that runs it and its driver.
 
+use test_support::allocations;
 use tokio_rdma::{Options, Result};
 
-use crate::allocator::ALLOCATIONS;
 use crate::support::*;
 
-/// Lists grow to their peak at moments that depend on timing, so one clean stretch has to do. An
-/// allocation per operation would leave none.
+/// Lists grow to their peak at moments that depend on timing, so a run of operations may start again
+/// after an allocation. But the clean run must be longer than all that came before it, twice over,
+/// which a list that keeps doubling never allows.
 async fn assert_settles<F: Future<Output = Result<T>>, T>(what: &str, operation: impl Fn() -> F) {
-    let mut counts = [0; 8];
-    for count in &mut counts {
-        let before = ALLOCATIONS.get();
-        for _ in 0..100 {
-            operation().await.unwrap();
-        }
-        *count = ALLOCATIONS.get() - before;
-        if *count == 0 {
-            return;
+    const SHORTEST_RUN: u64 = 300;
+    const LONGEST_WARM_UP: u64 = 3000;
+    let (mut done, mut warm_up) = (0, 0);
+    while done < SHORTEST_RUN + 3 * warm_up {
+        let before = allocations();
+        operation().await.unwrap();
+        done += 1;
+        if allocations() != before {
+            warm_up = done;
+            assert!(
+                done < LONGEST_WARM_UP,
+                "{what} allocates after {done} operations"
+            );
         }
     }
-    panic!("{what}: {counts:?} allocations in each 100");
+}
+
+#[test]
+#[should_panic = "a list that grows allocates after"]
+fn a_rare_allocation_is_seen() {
+    let list = std::cell::RefCell::new(Vec::new());
+    let push = || {
+        list.borrow_mut().push(1u64);
+        std::future::ready(Ok(()))
+    };
+    current_thread().block_on(assert_settles("a list that grows", push));
 }
 
 #[test]
 fn the_allocator_counts() {
-    let before = ALLOCATIONS.get();
+    let before = allocations();
     std::hint::black_box(Box::new(1));
-    assert_eq!(ALLOCATIONS.get(), before + 1);
+    assert_eq!(allocations(), before + 1);
 }
 
 #[test]

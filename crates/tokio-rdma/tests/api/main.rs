@@ -1,8 +1,6 @@
 //! The public API on a real fabric: the one that `TOKIO_RDMA_FABRIC` names, or else the software
 //! device.
 
-#[path = "../common/allocator.rs"]
-mod allocator;
 #[path = "../common/mod.rs"]
 mod common;
 mod support;
@@ -25,3 +23,6 @@ mod teardown;
 mod transfers;
 mod trust;
 mod types;
+
+#[global_allocator]
+static ALLOCATOR: test_support::Counting = test_support::Counting;

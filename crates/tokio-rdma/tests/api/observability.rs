@@ -60,12 +60,18 @@ fn an_idle_endpoint_lets_its_runtime_sleep() {
             let metrics = Handle::current().metrics();
             let watch = tokio::task::spawn_blocking(move || {
                 let parks = || metrics.worker_park_unpark_count(0);
+                let began = std::time::Instant::now();
                 loop {
                     let before = parks();
                     std::thread::sleep(std::time::Duration::from_millis(300));
                     if before % 2 == 1 && parks() == before {
                         break;
                     }
+                    let waited = began.elapsed();
+                    assert!(
+                        waited < PATIENCE,
+                        "with {polling:?}, the runtime never sleeps"
+                    );
                 }
             });
             watch.await.unwrap();

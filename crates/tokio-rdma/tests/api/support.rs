@@ -1,8 +1,6 @@
 //! Runtimes, endpoints and connections on the fabric under test.
 
-use std::process::Command;
-use std::{env, thread};
-
+use test_support::{Process, rerun};
 use tokio::runtime::{self, Runtime};
 pub use tokio_rdma::ErrorKind::*;
 use tokio_rdma::{Access, Builder, Endpoint, Fabric, Options, Result};
@@ -36,22 +34,15 @@ pub fn run_on(runtime: fn() -> Runtime, test: impl Future<Output = Result<()>> +
 /// Runs the calling test again in a process of its own, which sees these `variables`, and gives it
 /// the body. For tests of what belongs to a whole process.
 pub fn in_own_process(variables: &[(&str, &str)], test: impl FnOnce() + Send + 'static) {
-    const MARK: &str = "TOKIO_RDMA_TEST_CHILD";
-    if env::var_os(MARK).is_some() {
+    let Some(mut child) = rerun(&[]) else {
         return within(DEADLINE, test);
-    }
-    let output = Command::new(env::current_exe().unwrap())
-        .args(["--exact", thread::current().name().unwrap()])
-        .env(MARK, "1")
-        .envs(variables.iter().copied())
-        .output()
-        .unwrap();
-    let report = String::from_utf8_lossy(&output.stdout);
-    assert!(report.contains("ok. 1 passed"), "{report}");
+    };
+    child.envs(variables.iter().copied());
+    Process::run(child).assert_test_passed();
 }
 
 pub fn fabric() -> Fabric {
-    env::var("TOKIO_RDMA_FABRIC").map_or(Fabric::Soft, |name| name.parse().unwrap())
+    test_support::fabric()
 }
 
 pub fn builder() -> Builder {
@@ -108,12 +99,4 @@ pub async fn stallable_pair(queue_depth: u32) -> Result<Pair> {
 /// Lets one stalled SEND through.
 pub async fn release(pair: &Pair) -> Result<()> {
     Ok(pair.server.post_receive(pair.server.buffer(4096)?).await?)
-}
-
-/// Waits for something that happens in the background, and that no future reports.
-pub async fn until(condition: impl Fn() -> bool) {
-    while !condition() {
-        thread::yield_now();
-        tokio::task::yield_now().await;
-    }
 }

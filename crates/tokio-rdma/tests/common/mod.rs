@@ -1,34 +1,43 @@
 //! What the tests on a real fabric and those on a simulated one share.
 
 use std::fmt::Debug;
-use std::future::poll_fn;
+use std::future::{poll_fn, ready};
+use std::panic::Location;
 use std::pin::{Pin, pin};
-use std::sync::mpsc::{self, RecvTimeoutError};
 use std::task::Poll;
-use std::time::Duration;
-use std::{panic, thread};
+use std::time::{Duration, Instant};
 
+#[allow(unused_imports, reason = "only the simulated suites have seeds")]
+pub use test_support::{DEADLINE, PATIENCE, seeds, within};
 use tokio_rdma::{
     Access, Buffer, Connection, Endpoint, Error, ErrorKind, Listener, Options, RemoteAtomicU64,
     RemoteRegion, Result, SharedRegion,
 };
 
-/// Long enough for an emulated guest on a busy machine.
-pub const DEADLINE: Duration = Duration::from_secs(240);
-
-/// Runs `test` on a thread of its own, so that the deadline holds even if it blocks or spins.
-pub fn within(deadline: Duration, test: impl FnOnce() + Send + 'static) {
-    let (running, ended) = mpsc::channel::<()>();
-    let name = thread::current().name().unwrap_or("test").to_owned();
-    let thread = thread::Builder::new().name(name).spawn(move || {
-        let _running = running;
-        test();
-    });
-    let hangs = ended.recv_timeout(deadline) == Err(RecvTimeoutError::Timeout);
-    assert!(!hangs, "the test has not ended after {deadline:?}");
-    if let Err(panic) = thread.unwrap().join() {
-        panic::resume_unwind(panic);
+/// Waits for something that happens in the background, and that no future reports. If it does not
+/// happen, the failure names the caller's line.
+#[track_caller]
+#[allow(dead_code, reason = "not every suite has such a wait")]
+pub fn eventually<F: Future<Output = bool>>(
+    mut condition: impl FnMut() -> F,
+) -> impl Future<Output = ()> {
+    let (caller, began) = (Location::caller(), Instant::now());
+    async move {
+        while !condition().await {
+            assert!(
+                began.elapsed() < PATIENCE,
+                "the condition at {caller} is still false"
+            );
+            tokio::time::sleep(Duration::from_millis(2)).await;
+        }
     }
+}
+
+/// Like [`eventually`], for a condition that awaits nothing.
+#[track_caller]
+#[allow(dead_code, reason = "not every suite has such a wait")]
+pub fn until(mut condition: impl FnMut() -> bool) -> impl Future<Output = ()> {
+    eventually(move || ready(condition()))
 }
 
 /// Checks the kind of `error`, and that its text has each of `phrases`.
@@ -175,18 +184,4 @@ impl Pair {
         let before = self.word().fetch_add(1).await.unwrap();
         assert_eq!(self.region.load_u64(0).unwrap(), before.wrapping_add(1));
     }
-}
-
-/// The seeds that `TOKIO_RDMA_SEEDS` names, or else the first `usual`.
-#[allow(dead_code, reason = "only the simulated suites have seeds")]
-pub fn seeds(usual: u64) -> std::ops::Range<u64> {
-    let Ok(text) = std::env::var("TOKIO_RDMA_SEEDS") else {
-        return 0..usual;
-    };
-    let (first, end) = text.split_once("..").unwrap_or(("0", &text));
-    let number = |text: &str| {
-        text.parse()
-            .expect("TOKIO_RDMA_SEEDS is COUNT or FIRST..END")
-    };
-    number(first)..number(end)
 }

@@ -1,20 +1,20 @@
 //! A name costs an operation no allocation, and neither does a leased id.
 
+use test_support::allocations;
 use tokio_rdma::Result;
 use tokio_rdma::sync::Sequencer;
 
-use crate::allocator::ALLOCATIONS;
 use crate::support::*;
 
 /// The fewest allocations in a hundred operations, since lists grow at moments that timing decides.
 async fn fewest<F: Future<Output = Result<T>>, T>(operation: impl Fn() -> F) -> Result<u64> {
     let mut fewest = u64::MAX;
     for _ in 0..5 {
-        let before = ALLOCATIONS.get();
+        let before = allocations();
         for _ in 0..100 {
             operation().await?;
         }
-        fewest = fewest.min(ALLOCATIONS.get() - before);
+        fewest = fewest.min(allocations() - before);
     }
     Ok(fewest)
 }

@@ -1,6 +1,5 @@
 //! An owner, a client that speaks the format by hand, and ways to run a test.
 
-use std::env;
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -8,9 +7,9 @@ use tokio::runtime::Builder;
 use tokio::task::JoinHandle;
 use tokio::time::sleep;
 use tokio_rdma::names::{Client, Directory};
-use tokio_rdma::{Connection, Descriptor, Endpoint, ErrorKind, Fabric, Options, Result};
+use tokio_rdma::{Connection, Descriptor, Endpoint, ErrorKind, Options, Result};
 
-pub use crate::common::*;
+pub use crate::common::{eventually as until, *};
 
 /// The lease of tests that wait for one to run out, in real time on a machine that may be busy.
 pub const SHORT_LEASE: Duration = Duration::from_secs(2);
@@ -37,15 +36,10 @@ fn run_on(mut builder: Builder, test: impl Future<Output = Result<()>> + Send + 
 }
 
 pub fn endpoint() -> Endpoint {
-    let fabric = env::var("TOKIO_RDMA_FABRIC").map_or(Fabric::Soft, |name| name.parse().unwrap());
-    Endpoint::builder().fabric(fabric).build().unwrap()
-}
-
-/// Waits for what another task or host does in the background.
-pub async fn until<F: Future<Output = bool>>(mut condition: impl FnMut() -> F) {
-    while !condition().await {
-        sleep(ms(2)).await;
-    }
+    Endpoint::builder()
+        .fabric(test_support::fabric())
+        .build()
+        .unwrap()
 }
 
 /// A directory with the counter "orders" and the lock "ledger", served until this is dropped.
