@@ -4,38 +4,29 @@
 //! queue, and the task that drives it. Locks are taken in the order shard lanes, queue, shard
 //! inbox, and no code of the user's runs under any of them but a waker's `clone`.
 
-mod combine;
-mod driver;
-mod futures;
-mod message;
+mod cq;
 #[cfg(all(test, tokio_rdma_loom))]
 mod model;
-mod pieces;
-mod receive;
+mod pair;
+mod recv;
 mod send;
-mod shard;
-mod shards;
-mod slots;
-mod state;
-mod wave;
-mod wire;
-mod wr_id;
+mod ticket;
 
 use std::mem;
 use std::task::Waker;
 
 use tokio_rdma_device::{Opcode, SendFlags};
 
-pub use self::driver::Polling;
-pub(crate) use self::futures::{Reader, Ticket};
-pub use self::message::Message;
-pub(crate) use self::pieces::PieceLimits;
-pub(crate) use self::receive::Supply;
+pub use self::cq::driver::Polling;
+pub(crate) use self::cq::shard::{CqReservation, Shard};
+pub(crate) use self::cq::shards::Shards;
+pub(crate) use self::pair::{Backlog, Progress, Queue, QueueEvent, QueueParts};
+pub(crate) use self::recv::Supply;
+pub use self::recv::message::Message;
 pub(crate) use self::send::SendLimits;
-pub(crate) use self::shard::{CqReservation, Shard};
-pub(crate) use self::shards::Shards;
-pub(crate) use self::state::{Backlog, Progress, Queue, QueueEvent, QueueParts};
-pub(crate) use self::wire::Cells;
+pub(crate) use self::send::in_flight::Cells;
+pub(crate) use self::send::pieces::PieceLimits;
+pub(crate) use self::ticket::{Reader, Ticket};
 use crate::base::error::Outcome;
 use crate::base::panic::catch_panic;
 use crate::memory::Payload;
@@ -64,7 +55,7 @@ impl Operation {
 
     /// How many send slots it takes.
     pub(crate) fn request_count(&self, limits: &SendLimits) -> usize {
-        pieces::count(self.opcode, &self.payload, limits.piece)
+        send::pieces::count(self.opcode, &self.payload, limits.piece)
     }
 
     #[cold]

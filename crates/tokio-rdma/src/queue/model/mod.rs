@@ -16,7 +16,7 @@ use loom::thread::{self, JoinHandle};
 use tokio_rdma_device::{Engine, Memory, Opcode, QueueSizes, Remote};
 
 use self::card::{Card, Pair};
-use super::driver::Driver;
+use super::cq::driver::Driver;
 use super::*;
 use crate::base::error::{ErrorKind, explain};
 use crate::memory::Buffer;

@@ -3,7 +3,7 @@
 
 /// Counts the operations that are done and whose futures have not yet been polled.
 #[derive(Debug, Default)]
-pub(super) struct Wave {
+pub(in crate::queue) struct Wave {
     number: u64,
     size: u32,
     /// The size at the driver's last turn, or 0 if the wave has grown since.
@@ -13,23 +13,23 @@ pub(super) struct Wave {
 impl Wave {
     /// What its members must leave with.
     #[inline]
-    pub(super) fn number(&self) -> u64 {
+    pub(in crate::queue) fn number(&self) -> u64 {
         self.number
     }
 
     #[inline]
-    pub(super) fn grow(&mut self, members: usize) {
+    pub(in crate::queue) fn grow(&mut self, members: usize) {
         self.size += members as u32;
         self.size_last_turn = 0;
     }
 
     #[inline]
-    pub(super) fn leave(&mut self, number: u64) {
+    pub(in crate::queue) fn leave(&mut self, number: u64) {
         self.size -= u32::from(number == self.number);
     }
 
     #[inline]
-    pub(super) fn has_passed(&self) -> bool {
+    pub(in crate::queue) fn has_passed(&self) -> bool {
         self.size == 0
     }
 
@@ -37,7 +37,7 @@ impl Wave {
     ///
     /// It does so only while the wave shrinks. A member may never be polled again, so a wave that
     /// has stood still for a turn is written off.
-    pub(super) fn is_worth_a_turn(&mut self) -> bool {
+    pub(in crate::queue) fn is_worth_a_turn(&mut self) -> bool {
         if self.has_passed() {
             return false;
         }

@@ -11,11 +11,11 @@ use std::task::{Context, Poll, Waker};
 use tokio_rdma_device::{Completion, Opcode, QueuePair, Remote, Status};
 
 use super::Deferred;
-use super::receive::{ReceiveQueue, Supply};
+use super::cq::shard::{Expecting, Shard};
+use super::cq::wr_id::{QueueId, WrId};
+use super::recv::{ReceiveQueue, Supply};
+use super::send::in_flight::Cells;
 use super::send::{SendLimits, SendQueue};
-use super::shard::{Expecting, Shard};
-use super::wire::Cells;
-use super::wr_id::{QueueId, WrId};
 use crate::base::error::{Error, ErrorKind, explain};
 use crate::base::mutex::Mutex;
 use crate::base::stats::Stats;
@@ -129,7 +129,7 @@ impl Queue {
     /// Posts at once if nothing is in flight and no wave is due, and else leaves it to the driver.
     #[inline(always)]
     pub(super) fn dispatch(&self, state: &mut State) {
-        if state.send.wire.is_empty() && state.send.wave.has_passed() {
+        if state.send.in_flight.is_empty() && state.send.wave.has_passed() {
             state.flush();
         } else if state.flush_requested {
             return;
@@ -141,7 +141,7 @@ impl Queue {
     pub(super) fn settle(&self, state: &mut State) {
         let live = state.phase < Phase::Stopped;
         let expecting = match live {
-            true if !state.send.wire.is_empty() => Expecting::Replies,
+            true if !state.send.in_flight.is_empty() => Expecting::Replies,
             true if state.receive.is_expecting() => Expecting::Messages,
             _ => Expecting::Nothing,
         };
@@ -298,16 +298,16 @@ impl Queue {
 
     pub(crate) fn progress(&self) -> Progress {
         let state = self.state.lock();
-        let wire = &state.send.wire;
-        let backlog = (!wire.is_empty()).then(|| Backlog {
-            oldest: wire.get(wire.head).0,
-            requests: wire.len(),
-            bytes: (wire.head..wire.tail)
-                .map(|sequence| u64::from(wire.get(sequence).1))
+        let in_flight = &state.send.in_flight;
+        let backlog = (!in_flight.is_empty()).then(|| Backlog {
+            oldest: in_flight.get(in_flight.head).0,
+            requests: in_flight.len(),
+            bytes: (in_flight.head..in_flight.tail)
+                .map(|sequence| u64::from(in_flight.get(sequence).1))
                 .sum(),
         });
         Progress {
-            retired: wire.head,
+            retired: in_flight.head,
             backlog,
         }
     }
@@ -424,16 +424,16 @@ impl State {
             }
             return;
         }
-        let sequence = id.sequence_from(self.send.wire.head);
-        if sequence >= self.send.wire.tail {
+        let sequence = id.sequence_from(self.send.in_flight.head);
+        if sequence >= self.send.in_flight.tail {
             self.stop(Some(explain::stray_completion(completion)));
         } else if !succeeded {
             self.send_failed = true;
             self.stop(explain::completion(
                 completion,
-                self.send.wire.get(sequence).0,
+                self.send.in_flight.get(sequence).0,
             ));
-        } else if self.send.wire.lacks_a_result(sequence) {
+        } else if self.send.in_flight.lacks_a_result(sequence) {
             self.send_failed = true;
             self.stop(Some(explain::missing_result()));
         } else if !self.send_failed {

@@ -14,7 +14,7 @@ pub(crate) struct PieceLimits {
 
 /// How far a transfer has been cut.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Cursor {
+pub(in crate::queue) struct Cursor {
     buffer: usize,
     offset: usize,
     done: usize,
@@ -22,15 +22,15 @@ pub(super) struct Cursor {
 
 /// One request of a transfer.
 #[derive(Debug)]
-pub(super) struct Piece {
-    pub(super) opcode: Opcode,
-    pub(super) len: u32,
-    pub(super) is_last: bool,
+pub(in crate::queue) struct Piece {
+    pub(in crate::queue) opcode: Opcode,
+    pub(in crate::queue) len: u32,
+    pub(in crate::queue) is_last: bool,
 }
 
 impl Cursor {
     /// Cuts the next piece, and hands its segments to `emit`. After the last it starts afresh.
-    pub(super) fn next(
+    pub(in crate::queue) fn next(
         &mut self,
         mut opcode: Opcode,
         payload: &Payload,
@@ -73,7 +73,7 @@ impl Cursor {
 }
 
 /// How many requests an operation takes.
-pub(super) fn count(opcode: Opcode, payload: &Payload, limits: PieceLimits) -> usize {
+pub(in crate::queue) fn count(opcode: Opcode, payload: &Payload, limits: PieceLimits) -> usize {
     let mut cursor = Cursor::default();
     let mut count = 1;
     while !cursor.next(opcode, payload, limits, drop).is_last {

@@ -7,17 +7,17 @@ use std::task::Waker;
 
 use tokio_rdma_device::{Opcode, SendFlags};
 
-use super::{Finished, Operation};
 use crate::base::error::Outcome;
 use crate::memory::Payload;
+use crate::queue::{Finished, Operation};
 
 /// An index into [`Slots`].
-pub(super) type SlotId = u32;
+pub(in crate::queue) type SlotId = u32;
 /// The end of a list.
-pub(super) const NIL: SlotId = SlotId::MAX;
+pub(in crate::queue) const NIL: SlotId = SlotId::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Stage {
+pub(in crate::queue) enum Stage {
     Free,
     /// In line, and the device knows nothing of it.
     Waiting,
@@ -30,7 +30,7 @@ pub(super) enum Stage {
 
 /// How an operation relates to those beside it in line.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum BatchRole {
+pub(in crate::queue) enum BatchRole {
     Alone,
     /// The first of a batch that needs this many send slots.
     Leads(u32),
@@ -41,26 +41,26 @@ pub(super) enum BatchRole {
 /// size is a power of two, which makes indexing a shift.
 #[derive(Debug)]
 #[repr(align(64))]
-pub(super) struct Slot {
-    pub(super) stage: Stage,
-    pub(super) opcode: Opcode,
-    pub(super) flags: SendFlags,
-    pub(super) role: BatchRole,
-    pub(super) payload: Payload,
+pub(in crate::queue) struct Slot {
+    pub(in crate::queue) stage: Stage,
+    pub(in crate::queue) opcode: Opcode,
+    pub(in crate::queue) flags: SendFlags,
+    pub(in crate::queue) role: BatchRole,
+    pub(in crate::queue) payload: Payload,
     /// For an atomic, the addends ahead of it in its request; once done, plus the prior value.
-    pub(super) value: u64,
-    pub(super) waker: Option<Waker>,
+    pub(in crate::queue) value: u64,
+    pub(in crate::queue) waker: Option<Waker>,
     /// No future will claim it, so whoever finishes it frees it.
-    pub(super) abandoned: bool,
+    pub(in crate::queue) abandoned: bool,
     /// The one before it in line, unless it is the first.
     previous: SlotId,
     /// The next in line, in the free list, or among the adds of one request.
-    pub(super) next: SlotId,
+    pub(in crate::queue) next: SlotId,
 }
 
 impl Slot {
     #[inline(always)]
-    pub(super) fn is_lone_atomic(&self) -> bool {
+    pub(in crate::queue) fn is_lone_atomic(&self) -> bool {
         matches!(
             self.opcode,
             Opcode::FetchAdd { .. } | Opcode::CompareSwap { .. }
@@ -70,7 +70,7 @@ impl Slot {
 
 /// Grows to the most operations that were ever pending at once, and allocates nothing after that.
 #[derive(Debug)]
-pub(super) struct Slots {
+pub(in crate::queue) struct Slots {
     slots: Vec<Slot>,
     free: SlotId,
     first: SlotId,
@@ -79,7 +79,7 @@ pub(super) struct Slots {
 }
 
 impl Slots {
-    pub(super) fn new() -> Self {
+    pub(in crate::queue) fn new() -> Self {
         Self {
             slots: Vec::new(),
             free: NIL,
@@ -90,7 +90,7 @@ impl Slots {
 
     /// Puts an operation without flags or payload at the end of the line.
     #[inline(always)]
-    pub(super) fn push_bare(&mut self, opcode: Opcode) -> (SlotId, &mut Slot) {
+    pub(in crate::queue) fn push_bare(&mut self, opcode: Opcode) -> (SlotId, &mut Slot) {
         if self.free == NIL {
             self.grow();
         }
@@ -110,7 +110,7 @@ impl Slots {
     }
 
     /// Puts any operation at the end of the line.
-    pub(super) fn push(&mut self, operation: Operation, role: BatchRole) -> SlotId {
+    pub(in crate::queue) fn push(&mut self, operation: Operation, role: BatchRole) -> SlotId {
         let (id, slot) = self.push_bare(operation.opcode);
         (slot.flags, slot.role, slot.payload) = (operation.flags, role, operation.payload);
         id
@@ -138,19 +138,19 @@ impl Slots {
 
     /// The operation that has waited longest.
     #[inline]
-    pub(super) fn first(&self) -> Option<SlotId> {
+    pub(in crate::queue) fn first(&self) -> Option<SlotId> {
         (self.first != NIL).then_some(self.first)
     }
 
     /// The slot `id`, unless that is [`NIL`]: one comparison finds both that and the bounds.
     #[inline(always)]
-    pub(super) fn get_mut(&mut self, id: SlotId) -> Option<&mut Slot> {
+    pub(in crate::queue) fn get_mut(&mut self, id: SlotId) -> Option<&mut Slot> {
         self.slots.get_mut(id as usize)
     }
 
     /// Takes the first operation out of the line if `accepts` likes it.
     #[inline(always)]
-    pub(super) fn pop_if(
+    pub(in crate::queue) fn pop_if(
         &mut self,
         accepts: impl Fn(&Slot) -> bool,
     ) -> Option<(SlotId, &mut Slot)> {
@@ -164,14 +164,14 @@ impl Slots {
 
     /// Takes the first operation out of the line, and leaves it its slot.
     #[inline(always)]
-    pub(super) fn pop(&mut self) -> &mut Slot {
+    pub(in crate::queue) fn pop(&mut self) -> &mut Slot {
         let slot = &mut self.slots[self.first as usize];
         self.first = mem::replace(&mut slot.next, NIL);
         slot
     }
 
     /// Takes any operation out of the line, and leaves it its slot.
-    pub(super) fn unlink(&mut self, id: SlotId) {
+    pub(in crate::queue) fn unlink(&mut self, id: SlotId) {
         if id == self.first {
             self.pop();
             return;
@@ -186,14 +186,14 @@ impl Slots {
 
     /// Frees a slot that [`push_bare`](Self::push_bare) filled, is in no line and has no waker.
     #[inline(always)]
-    pub(super) fn release_bare(&mut self, id: SlotId) {
+    pub(in crate::queue) fn release_bare(&mut self, id: SlotId) {
         let slot = &mut self.slots[id as usize];
         slot.stage = Stage::Free;
         slot.next = mem::replace(&mut self.free, id);
     }
 
     /// Frees any slot that is in no line and has no waker, and gives what it held.
-    pub(super) fn release(&mut self, id: SlotId) -> Finished {
+    pub(in crate::queue) fn release(&mut self, id: SlotId) -> Finished {
         let slot = &mut self[id];
         let result = match slot.stage {
             Stage::Done(_) => Ok(slot.value),
@@ -207,12 +207,12 @@ impl Slots {
     }
 
     /// Whether it has grown beyond a few slots, and all of them are free.
-    pub(super) fn is_oversized(&self) -> bool {
+    pub(in crate::queue) fn is_oversized(&self) -> bool {
         self.slots.len() > 4 && self.slots.iter().all(|slot| slot.stage == Stage::Free)
     }
 
     /// Empties the line, and lists every slot.
-    pub(super) fn disband(&mut self) -> impl Iterator<Item = SlotId> + use<> {
+    pub(in crate::queue) fn disband(&mut self) -> impl Iterator<Item = SlotId> + use<> {
         self.first = NIL;
         0..self.slots.len() as SlotId
     }

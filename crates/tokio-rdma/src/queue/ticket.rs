@@ -9,8 +9,8 @@ use std::{iter, mem};
 use tokio::task::coop;
 use tokio_rdma_device::Opcode;
 
-use super::slots::{BatchRole, NIL, SlotId};
-use super::state::{Phase, State};
+use super::pair::{Phase, State};
+use super::send::slots::{BatchRole, NIL, SlotId};
 use super::{Deferred, Few, Finished, Operation, Queue};
 use crate::base::error::{Outcome, Result};
 use crate::base::mutex::MutexGuard;

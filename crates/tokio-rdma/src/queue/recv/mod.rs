@@ -1,6 +1,8 @@
 //! The receive side of a connection: posted buffers, and messages that wait for a reader.
 #![expect(unsafe_code, reason = "posting lends a buffer to the device")]
 
+pub(super) mod message;
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::task::Waker;
@@ -9,10 +11,10 @@ use std::{io, mem};
 use slab::Slab;
 use tokio_rdma_device::{Completion, QueuePair};
 
-use super::Deferred;
-use super::wr_id::{QueueId, WrId};
 use crate::memory::{Buffer, DevicePd, Pool};
+use crate::queue::Deferred;
 use crate::queue::Message;
+use crate::queue::cq::wr_id::{QueueId, WrId};
 
 /// Where the library gets the buffers that it posts by itself.
 #[derive(Debug)]
@@ -24,21 +26,21 @@ pub(crate) struct Supply {
 }
 
 #[derive(Debug)]
-pub(super) struct ReceiveQueue {
+pub(in crate::queue) struct ReceiveQueue {
     ids: WrId,
     /// The most buffers that are posted or hold an unread message. This is what slows the sender.
-    pub(super) depth: usize,
+    pub(in crate::queue) depth: usize,
     supply: Option<Supply>,
     /// In the order of posting, which is the order of completion.
     posted: VecDeque<Buffer>,
     /// The sequence number of the first of `posted`.
     head: u64,
     unread: VecDeque<Message>,
-    pub(super) readers: Slab<Option<Waker>>,
+    pub(in crate::queue) readers: Slab<Option<Waker>>,
 }
 
 impl ReceiveQueue {
-    pub(super) fn new(lane: QueueId, depth: usize, supply: Option<Supply>) -> Self {
+    pub(in crate::queue) fn new(lane: QueueId, depth: usize, supply: Option<Supply>) -> Self {
         let (posted, unread) = (VecDeque::new(), VecDeque::new());
         Self {
             ids: WrId::receive(lane),
@@ -51,21 +53,25 @@ impl ReceiveQueue {
         }
     }
 
-    pub(super) fn is_full(&self) -> bool {
+    pub(in crate::queue) fn is_full(&self) -> bool {
         self.posted.len() + self.unread.len() >= self.depth
     }
 
-    pub(super) fn is_expecting(&self) -> bool {
+    pub(in crate::queue) fn is_expecting(&self) -> bool {
         !self.posted.is_empty()
     }
 
     /// Whether the reader holds so many messages that the pool has to grow for any more to come.
-    pub(super) fn is_starved(&self) -> bool {
+    pub(in crate::queue) fn is_starved(&self) -> bool {
         self.supply.is_some() && self.posted.is_empty() && !self.is_full()
     }
 
     /// Posts a registered buffer. It is kept even if that fails, as the device may have it.
-    pub(super) fn post(&mut self, pair: &mut dyn QueuePair, buffer: Buffer) -> io::Result<()> {
+    pub(in crate::queue) fn post(
+        &mut self,
+        pair: &mut dyn QueuePair,
+        buffer: Buffer,
+    ) -> io::Result<()> {
         let id = self.ids.with_sequence(self.head + self.posted.len() as u64);
         let segment = buffer.segment(0, u32::MAX);
         self.posted.push_back(buffer);
@@ -75,7 +81,7 @@ impl ReceiveQueue {
     }
 
     /// Posts from the pool until the queue is full or the pool is empty.
-    pub(super) fn refill(&mut self, pair: &mut dyn QueuePair) -> io::Result<()> {
+    pub(in crate::queue) fn refill(&mut self, pair: &mut dyn QueuePair) -> io::Result<()> {
         while !self.is_full()
             && let Some(Supply { pool, pd, size }) = &self.supply
             && let Some(mut buffer) = pool.try_take(*size)
@@ -88,7 +94,11 @@ impl ReceiveQueue {
     }
 
     /// Turns the oldest buffer into a message. False if `completion` is not that buffer's.
-    pub(super) fn complete(&mut self, completion: &Completion, deferred: &mut Deferred) -> bool {
+    pub(in crate::queue) fn complete(
+        &mut self,
+        completion: &Completion,
+        deferred: &mut Deferred,
+    ) -> bool {
         if WrId(completion.id).sequence_from(self.head) != self.head {
             return false;
         }
@@ -101,12 +111,16 @@ impl ReceiveQueue {
         true
     }
 
-    pub(super) fn take_message(&mut self) -> Option<Message> {
+    pub(in crate::queue) fn take_message(&mut self) -> Option<Message> {
         self.unread.pop_front()
     }
 
     /// No more messages will come. Unless the queue pair is `destroyed`, posted memory is leaked.
-    pub(super) fn end(&mut self, destroyed: bool, deferred: &mut Deferred) -> Option<Supply> {
+    pub(in crate::queue) fn end(
+        &mut self,
+        destroyed: bool,
+        deferred: &mut Deferred,
+    ) -> Option<Supply> {
         if !destroyed {
             mem::forget(mem::take(&mut self.posted));
         } else if self.supply.is_some() {
@@ -117,7 +131,7 @@ impl ReceiveQueue {
     }
 
     /// The user's buffers that no message filled. Only for after [`end`](Self::end).
-    pub(super) fn take_unused(&mut self) -> Vec<Buffer> {
+    pub(in crate::queue) fn take_unused(&mut self) -> Vec<Buffer> {
         mem::take(&mut self.posted).into()
     }
 

@@ -5,15 +5,15 @@
 
 use tokio_rdma_device::Remote;
 
-use super::slots::SlotId;
+use crate::queue::send::slots::SlotId;
 
 /// An add in the chain.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Group {
+pub(in crate::queue) struct Group {
     /// Its place in the chain.
-    pub(super) request: u32,
+    pub(in crate::queue) request: u32,
     /// The slot that joined last.
-    pub(super) last: SlotId,
+    pub(in crate::queue) last: SlotId,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -27,7 +27,7 @@ struct Entry {
 /// An open-addressing table that is emptied in O(1). It is exact, so what gets combined never
 /// depends on where memory happens to lie, and a seeded run repeats.
 #[derive(Debug)]
-pub(super) struct Combiner {
+pub(in crate::queue) struct Combiner {
     entries: Vec<Entry>,
     /// Twice the longest chain, so that there is always a vacant entry.
     size: usize,
@@ -35,7 +35,7 @@ pub(super) struct Combiner {
 }
 
 impl Combiner {
-    pub(super) fn new(longest_chain: u32) -> Self {
+    pub(in crate::queue) fn new(longest_chain: u32) -> Self {
         let size = (2 * longest_chain as usize).next_power_of_two();
         Self {
             entries: Vec::new(),
@@ -46,13 +46,13 @@ impl Combiner {
 
     /// Forgets the chain that has just been posted.
     #[inline]
-    pub(super) fn clear(&mut self) {
+    pub(in crate::queue) fn clear(&mut self) {
         self.chain += 1;
     }
 
     /// The group of `word`, or else the place for [`insert`](Self::insert).
     #[inline]
-    pub(super) fn find(&mut self, word: Remote) -> Result<&mut Group, usize> {
+    pub(in crate::queue) fn find(&mut self, word: Remote) -> Result<&mut Group, usize> {
         if self.entries.is_empty() {
             self.allocate();
         }
@@ -72,7 +72,7 @@ impl Combiner {
     }
 
     #[inline]
-    pub(super) fn insert(&mut self, at: usize, word: Remote, group: Group) {
+    pub(in crate::queue) fn insert(&mut self, at: usize, word: Remote, group: Group) {
         self.entries[at] = Entry {
             word,
             chain: self.chain,

@@ -1,21 +1,27 @@
 //! The send side of a connection, without I/O: what goes into a chain, which requests are
 //! signalled, and what a completion or a failure means for each operation.
 
+pub(super) mod combine;
+pub(super) mod in_flight;
+pub(super) mod pieces;
+pub(super) mod slots;
+pub(super) mod wave;
+
 use std::mem;
 use std::task::Waker;
 
 use tokio_rdma_device::{Opcode, Remote, Segment, SendFlags, SendRequest};
 
-use super::combine::{Combiner, Group};
-use super::pieces::{Cursor, Piece, PieceLimits};
-use super::slots::{BatchRole, NIL, Slot, SlotId, Slots, Stage};
-use super::wave::Wave;
-use super::wire::{Cells, Wire};
-use super::wr_id::{QueueId, WrId};
-use super::{Deferred, Finished};
 use crate::base::error::Outcome;
 use crate::base::stats::Stats;
 use crate::base::verb::Verb;
+use crate::queue::cq::wr_id::{QueueId, WrId};
+use crate::queue::send::combine::{Combiner, Group};
+use crate::queue::send::in_flight::{Cells, InFlight};
+use crate::queue::send::pieces::{Cursor, Piece, PieceLimits};
+use crate::queue::send::slots::{BatchRole, NIL, Slot, SlotId, Slots, Stage};
+use crate::queue::send::wave::Wave;
+use crate::queue::{Deferred, Finished};
 
 /// A transfer this long takes far more time than a completion does.
 const LONG_TRANSFER: u32 = 32 << 10;
@@ -34,10 +40,10 @@ pub(crate) struct SendLimits {
 
 /// The requests of one post.
 #[derive(Debug)]
-pub(super) struct Chain {
-    pub(super) requests: Vec<SendRequest>,
+pub(in crate::queue) struct Chain {
+    pub(in crate::queue) requests: Vec<SendRequest>,
     /// The result cells, which are always there, and then the segments of transfers.
-    pub(super) segments: Vec<Segment>,
+    pub(in crate::queue) segments: Vec<Segment>,
 }
 
 impl Chain {
@@ -50,13 +56,13 @@ impl Chain {
 }
 
 #[derive(Debug)]
-pub(super) struct SendQueue {
-    pub(super) limits: SendLimits,
+pub(in crate::queue) struct SendQueue {
+    pub(in crate::queue) limits: SendLimits,
     ids: WrId,
-    pub(super) slots: Slots,
-    pub(super) wire: Wire,
-    pub(super) wave: Wave,
-    pub(super) chain: Chain,
+    pub(in crate::queue) slots: Slots,
+    pub(in crate::queue) in_flight: InFlight,
+    pub(in crate::queue) wave: Wave,
+    pub(in crate::queue) chain: Chain,
     combiner: Combiner,
     /// How much of the first transfer in line has been posted.
     cursor: Cursor,
@@ -65,8 +71,8 @@ pub(super) struct SendQueue {
 }
 
 impl SendQueue {
-    pub(super) fn new(lane: QueueId, limits: SendLimits, cells: Cells) -> Self {
-        let wire = Wire::new(limits.depth, cells);
+    pub(in crate::queue) fn new(lane: QueueId, limits: SendLimits, cells: Cells) -> Self {
+        let in_flight = InFlight::new(limits.depth, cells);
         Self {
             limits,
             ids: WrId::send(lane),
@@ -74,9 +80,9 @@ impl SendQueue {
             wave: Wave::default(),
             chain: Chain {
                 requests: Vec::new(),
-                segments: wire.cell_segments().collect(),
+                segments: in_flight.cell_segments().collect(),
             },
-            wire,
+            in_flight,
             combiner: Combiner::new(limits.depth),
             cursor: Cursor::default(),
             blocked: false,
@@ -85,30 +91,30 @@ impl SendQueue {
 
     /// Whether building a chain now might give one.
     #[inline]
-    pub(super) fn may_post(&self) -> bool {
+    pub(in crate::queue) fn may_post(&self) -> bool {
         !self.blocked && self.slots.first().is_some()
     }
 
-    pub(super) fn is_idle(&self) -> bool {
-        self.wire.is_empty() && self.slots.first().is_none()
+    pub(in crate::queue) fn is_idle(&self) -> bool {
+        self.in_flight.is_empty() && self.slots.first().is_none()
     }
 
     /// Gives back the memory that a burst has left behind.
-    pub(super) fn trim(&mut self) {
+    pub(in crate::queue) fn trim(&mut self) {
         if self.slots.is_oversized() {
             self.slots = Slots::new();
             self.combiner = Combiner::new(self.limits.depth);
             self.chain.requests = Vec::new();
-            self.chain.segments.truncate(self.wire.size());
+            self.chain.segments.truncate(self.in_flight.size());
             self.chain.segments.shrink_to_fit();
         }
     }
 
-    /// Moves operations from the line into [`chain`](Self::chain), and onto the wire, in order,
+    /// Moves operations from the line into [`chain`](Self::chain), and onto the in_flight, in order,
     /// until one does not fit. The caller must post the chain.
-    pub(super) fn build_chain(&mut self, stats: &mut Stats) {
+    pub(in crate::queue) fn build_chain(&mut self, stats: &mut Stats) {
         self.chain.requests.clear();
-        self.chain.segments.truncate(self.wire.size());
+        self.chain.segments.truncate(self.in_flight.size());
         self.combiner.clear();
         let several = self
             .slots
@@ -150,14 +156,14 @@ impl SendQueue {
 
     #[inline(always)]
     fn has_room(&self, requests: u32) -> bool {
-        requests <= self.limits.depth - self.wire.len()
+        requests <= self.limits.depth - self.in_flight.len()
     }
 
     /// How many more READs and atomics can be posted.
     #[inline(always)]
     fn room_to_fetch(&self) -> u32 {
-        (self.limits.depth - self.wire.len())
-            .min(self.limits.fetches.saturating_sub(self.wire.fetches()))
+        (self.limits.depth - self.in_flight.len())
+            .min(self.limits.fetches.saturating_sub(self.in_flight.fetches()))
     }
 
     /// Makes the first in line part of the chain's add to `word`, or makes it that add.
@@ -197,9 +203,9 @@ impl SendQueue {
             let Some((id, slot)) = self.slots.pop_if(is_wanted) else {
                 break;
             };
-            let sequence = self.wire.tail;
+            let sequence = self.in_flight.tail;
             slot.stage = Stage::Posted(sequence);
-            let cell = self.wire.push(id) as u32;
+            let cell = self.in_flight.push(id) as u32;
             self.chain.requests.extend([SendRequest {
                 id: self.ids.with_sequence(sequence),
                 opcode: slot.opcode,
@@ -224,7 +230,7 @@ impl SendQueue {
         let slot = &mut self.slots[id];
         let mut flags = slot.flags;
         match slot.stage {
-            Stage::Waiting => slot.stage = Stage::Posted(self.wire.tail),
+            Stage::Waiting => slot.stage = Stage::Posted(self.in_flight.tail),
             _ => flags.remove(SendFlags::FENCE),
         }
         let first_segment = self.chain.segments.len() as u32;
@@ -242,12 +248,12 @@ impl SendQueue {
             self.chain.signal_last();
         }
         self.chain.requests.push(SendRequest {
-            id: self.ids.with_sequence(self.wire.tail),
+            id: self.ids.with_sequence(self.in_flight.tail),
             opcode,
             flags,
             segments: first_segment..self.chain.segments.len() as u32,
         });
-        self.wire
+        self.in_flight
             .push_transfer(if is_last { id } else { NIL }, verb, len);
         if is_last {
             self.slots.pop();
@@ -256,38 +262,44 @@ impl SendQueue {
     }
 
     /// Notes that only the first `posted` requests of the chain can have reached the device.
-    pub(super) fn cut_chain(&mut self, posted: usize) {
-        self.wire.tail -= self.chain.requests.len().saturating_sub(posted) as u64;
+    pub(in crate::queue) fn cut_chain(&mut self, posted: usize) {
+        self.in_flight.tail -= self.chain.requests.len().saturating_sub(posted) as u64;
     }
 
     /// Finishes every operation up to the request `sequence`, which has succeeded.
     #[inline(never)]
-    pub(super) fn retire(&mut self, sequence: u64, stats: &mut Stats, deferred: &mut Deferred) {
+    pub(in crate::queue) fn retire(
+        &mut self,
+        sequence: u64,
+        stats: &mut Stats,
+        deferred: &mut Deferred,
+    ) {
         let (slots, done) = (&mut self.slots, Stage::Done(self.wave.number()));
         let mut claimable = 0;
         let transferred = |verb, len| stats.count_bytes(verb, len);
-        self.wire.retire(sequence, transferred, |mut id, prior| {
-            while let Some(slot) = slots.get_mut(id) {
-                let next = slot.next;
-                slot.value = slot.value.wrapping_add(prior);
-                slot.stage = done;
-                claimable += 1;
-                if let Some(waker) = slot.waker.take() {
-                    deferred.wake(waker);
-                } else if slot.abandoned {
-                    claimable -= 1;
-                    discard(slots, id, deferred);
+        self.in_flight
+            .retire(sequence, transferred, |mut id, prior| {
+                while let Some(slot) = slots.get_mut(id) {
+                    let next = slot.next;
+                    slot.value = slot.value.wrapping_add(prior);
+                    slot.stage = done;
+                    claimable += 1;
+                    if let Some(waker) = slot.waker.take() {
+                        deferred.wake(waker);
+                    } else if slot.abandoned {
+                        claimable -= 1;
+                        discard(slots, id, deferred);
+                    }
+                    id = next;
                 }
-                id = next;
-            }
-        });
+            });
         self.wave.grow(claimable);
         self.blocked = false;
     }
 
     /// Frees the slot of a lone atomic, if it has succeeded, and gives the prior value.
     #[inline(always)]
-    pub(super) fn claim_prior(&mut self, id: SlotId) -> Option<u64> {
+    pub(in crate::queue) fn claim_prior(&mut self, id: SlotId) -> Option<u64> {
         let slot = &self.slots[id];
         let (Stage::Done(wave), prior) = (slot.stage, slot.value) else {
             return None;
@@ -299,12 +311,12 @@ impl SendQueue {
 
     /// Whether the operation has ended, one way or the other.
     #[inline]
-    pub(super) fn is_finished(&self, id: SlotId) -> bool {
+    pub(in crate::queue) fn is_finished(&self, id: SlotId) -> bool {
         matches!(self.slots[id].stage, Stage::Done(_) | Stage::Failed(_))
     }
 
     /// Frees the slot of an operation that has ended.
-    pub(super) fn claim(&mut self, id: SlotId) -> Finished {
+    pub(in crate::queue) fn claim(&mut self, id: SlotId) -> Finished {
         if let Stage::Done(wave) = self.slots[id].stage {
             self.wave.leave(wave);
         }
@@ -313,7 +325,7 @@ impl SendQueue {
 
     /// Lets go of the operations of one future. They are withdrawn if none has been posted, and
     /// otherwise all go on: a batch is never cut short.
-    pub(super) fn cancel(&mut self, ids: &[SlotId], deferred: &mut Deferred) {
+    pub(in crate::queue) fn cancel(&mut self, ids: &[SlotId], deferred: &mut Deferred) {
         let withdraw = ids
             .first()
             .is_some_and(|&id| self.slots[id].stage == Stage::Waiting);
@@ -332,14 +344,14 @@ impl SendQueue {
     }
 
     /// Fails all that is unfinished. Unless the queue pair is `destroyed`, posted memory is leaked.
-    pub(super) fn fail_all(&mut self, destroyed: bool, deferred: &mut Deferred) {
+    pub(in crate::queue) fn fail_all(&mut self, destroyed: bool, deferred: &mut Deferred) {
         if !destroyed {
-            self.wire.leak_cells();
+            self.in_flight.leak_cells();
         }
         for id in self.slots.disband() {
             let slot = &mut self.slots[id];
             let outcome = match slot.stage {
-                Stage::Posted(first) if first < self.wire.tail => Outcome::Unknown,
+                Stage::Posted(first) if first < self.in_flight.tail => Outcome::Unknown,
                 Stage::Posted(_) | Stage::Waiting => Outcome::NotApplied,
                 Stage::Free | Stage::Done(_) | Stage::Failed(_) => continue,
             };
@@ -353,11 +365,11 @@ impl SendQueue {
                 deferred.wake(waker);
             }
         }
-        self.wire.head = self.wire.tail;
+        self.in_flight.head = self.in_flight.tail;
     }
 
     /// Makes `waker` the one to wake for `id`, and gives back the one that it replaces.
-    pub(super) fn set_waker(&mut self, id: SlotId, waker: &Waker) -> Option<Waker> {
+    pub(in crate::queue) fn set_waker(&mut self, id: SlotId, waker: &Waker) -> Option<Waker> {
         match &mut self.slots[id].waker {
             Some(known) if known.will_wake(waker) => None,
             place => place.replace(waker.clone()),

@@ -7,11 +7,11 @@ use std::sync::atomic::Ordering;
 
 use tokio_rdma_device::{Memory, Segment};
 
-use super::slots::{NIL, SlotId};
 use crate::base::verb::Verb;
 use crate::memory::WORD;
+use crate::queue::send::slots::{NIL, SlotId};
 
-/// Registered memory for the prior values of atomics: a word for each position of a [`Wire`].
+/// Registered memory for the prior values of atomics: a word for each position of a [`InFlight`].
 #[derive(Debug)]
 pub(crate) struct Cells {
     pub(crate) memory: Arc<Memory>,
@@ -27,7 +27,7 @@ impl Cells {
 
 /// A ring, indexed by sequence number. One completion retires everything up to its own.
 #[derive(Debug)]
-pub(super) struct Wire {
+pub(in crate::queue) struct InFlight {
     /// The first of the operations that end with each request, or [`NIL`] within a transfer.
     slots: Box<[SlotId]>,
     /// The verb and length of each request that is not an atomic.
@@ -39,13 +39,13 @@ pub(super) struct Wire {
     /// What a cell holds until the device fills it. It is random and secret, so no word has it.
     blank: u64,
     /// The sequence number of the oldest request that has not been retired.
-    pub(super) head: u64,
+    pub(in crate::queue) head: u64,
     /// The sequence number of the next request.
-    pub(super) tail: u64,
+    pub(in crate::queue) tail: u64,
 }
 
-impl Wire {
-    pub(super) fn new(depth: u32, cells: Cells) -> Self {
+impl InFlight {
+    pub(in crate::queue) fn new(depth: u32, cells: Cells) -> Self {
         let size = depth.next_power_of_two() as usize;
         assert!(
             cells.memory.words().len() >= size,
@@ -68,7 +68,7 @@ impl Wire {
     }
 
     /// The result cell of each position.
-    pub(super) fn cell_segments(&self) -> impl Iterator<Item = Segment> {
+    pub(in crate::queue) fn cell_segments(&self) -> impl Iterator<Item = Segment> {
         let (addr, lkey) = (self.cells.memory.addr(), self.cells.lkey);
         let offsets = (0..self.size()).map(|position| (position * WORD) as u64);
         offsets.map(move |offset| Segment {
@@ -80,7 +80,7 @@ impl Wire {
 
     /// How many positions it has: a power of two.
     #[inline]
-    pub(super) fn size(&self) -> usize {
+    pub(in crate::queue) fn size(&self) -> usize {
         self.slots.len()
     }
 
@@ -90,36 +90,36 @@ impl Wire {
     }
 
     #[inline]
-    pub(super) fn len(&self) -> u32 {
+    pub(in crate::queue) fn len(&self) -> u32 {
         (self.tail - self.head) as u32
     }
 
     #[inline]
-    pub(super) fn is_empty(&self) -> bool {
+    pub(in crate::queue) fn is_empty(&self) -> bool {
         self.head == self.tail
     }
 
     /// How many of the requests are READs and atomics.
     #[inline]
-    pub(super) fn fetches(&self) -> u32 {
+    pub(in crate::queue) fn fetches(&self) -> u32 {
         self.len() - self.outbound_count
     }
 
     /// The verb and length of a request that has not been retired.
-    pub(super) fn get(&self, sequence: u64) -> (Verb, u32) {
+    pub(in crate::queue) fn get(&self, sequence: u64) -> (Verb, u32) {
         self.transfers[self.position(sequence)].unwrap_or((Verb::Atomic, 0))
     }
 
     /// Adds an atomic, and gives its position.
     #[inline(always)]
-    pub(super) fn push(&mut self, slot: SlotId) -> usize {
+    pub(in crate::queue) fn push(&mut self, slot: SlotId) -> usize {
         let position = self.position(self.tail);
         self.slots[position] = slot;
         self.tail += 1;
         position
     }
 
-    pub(super) fn push_transfer(&mut self, slot: SlotId, verb: Verb, len: u32) {
+    pub(in crate::queue) fn push_transfer(&mut self, slot: SlotId, verb: Verb, len: u32) {
         let position = self.push(slot);
         self.transfers[position] = Some((verb, len));
         self.transfer_count += 1;
@@ -128,7 +128,7 @@ impl Wire {
 
     /// Whether the device has completed an atomic, up to `last`, without giving its result.
     #[inline(always)]
-    pub(super) fn lacks_a_result(&self, last: u64) -> bool {
+    pub(in crate::queue) fn lacks_a_result(&self, last: u64) -> bool {
         let cells = &self.cells.memory.words()[..self.size()];
         let mut positions =
             (self.head..last + 1).map(|sequence| sequence as usize & (cells.len() - 1));
@@ -141,7 +141,7 @@ impl Wire {
     /// Retires the requests up to `last`, which have succeeded. `transferred` hears of each
     /// transfer, and `ended` of each request's slot, with what its cell holds.
     #[inline(always)]
-    pub(super) fn retire(
+    pub(in crate::queue) fn retire(
         &mut self,
         last: u64,
         mut transferred: impl FnMut(Verb, u32),
@@ -167,7 +167,7 @@ impl Wire {
     }
 
     /// Keeps the cells for ever, because a device may still write them.
-    pub(super) fn leak_cells(&self) {
+    pub(in crate::queue) fn leak_cells(&self) {
         self.cells.memory.leak();
     }
 }

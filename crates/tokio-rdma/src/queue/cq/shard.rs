@@ -6,18 +6,18 @@ use std::task::{Context, Poll, Waker};
 
 use tokio_rdma_device::{Completion, CompletionQueue};
 
-use super::wr_id::{QueueId, WrId};
-use super::{Deferred, Queue, QueueParts};
 use crate::base::error::{Error, explain};
 use crate::base::mutex::Mutex;
 use crate::memory::Pools;
+use crate::queue::cq::wr_id::{QueueId, WrId};
+use crate::queue::{Deferred, Queue, QueueParts};
 
 /// How many completions one poll takes.
 const POLL_BATCH: usize = 32;
 
 /// What may yet arrive in the completion queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Expecting {
+pub(in crate::queue) enum Expecting {
     Nothing,
     /// Receives are posted, and the peer may use one at any time or never.
     Messages,
@@ -29,8 +29,8 @@ pub(super) enum Expecting {
 #[derive(Debug)]
 #[repr(align(128))]
 pub(crate) struct Shard {
-    pub(super) completions: Arc<dyn CompletionQueue>,
-    pub(super) capacity: u32,
+    pub(in crate::queue) completions: Arc<dyn CompletionQueue>,
+    pub(in crate::queue) capacity: u32,
     /// Whoever polls holds this until the completions are delivered, which keeps them in order.
     lanes: Mutex<Lanes>,
     inbox: Mutex<Inbox>,
@@ -65,18 +65,18 @@ struct Inbox {
 
 /// What the driver finds in the inbox.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Outlook {
-    pub(super) expecting: Expecting,
-    pub(super) must_flush: bool,
+pub(in crate::queue) struct Outlook {
+    pub(in crate::queue) expecting: Expecting,
+    pub(in crate::queue) must_flush: bool,
     /// The last connection has left.
-    pub(super) ended: bool,
+    pub(in crate::queue) ended: bool,
 }
 
 impl Shard {
     /// The most entries that a shard may have: each lane books one at least, and has 16 bits.
-    pub(super) const MAX_CAPACITY: u32 = 1 << 16;
+    pub(in crate::queue) const MAX_CAPACITY: u32 = 1 << 16;
 
-    pub(super) fn new(completions: Arc<dyn CompletionQueue>, capacity: u32) -> Arc<Self> {
+    pub(in crate::queue) fn new(completions: Arc<dyn CompletionQueue>, capacity: u32) -> Arc<Self> {
         let polled = [Completion::default(); POLL_BATCH];
         Arc::new(Self {
             completions,
@@ -92,7 +92,7 @@ impl Shard {
     }
 
     /// Reserves room for `entries` completions, so that the queue cannot overrun.
-    pub(super) fn reserve(self: &Arc<Self>, entries: u32) -> Option<CqReservation> {
+    pub(in crate::queue) fn reserve(self: &Arc<Self>, entries: u32) -> Option<CqReservation> {
         let mut inbox = self.inbox.lock();
         if inbox.closed || entries > self.capacity - inbox.reserved {
             return None;
@@ -105,13 +105,13 @@ impl Shard {
     }
 
     /// How much is reserved, unless it takes no new connection.
-    pub(super) fn load(&self) -> Option<u32> {
+    pub(in crate::queue) fn load(&self) -> Option<u32> {
         let inbox = self.inbox.lock();
         (!inbox.closed).then_some(inbox.reserved)
     }
 
     /// Takes a queue off the shard once its pair is gone, with the completions that it left.
-    pub(super) fn detach(&self, lane: QueueId) {
+    pub(in crate::queue) fn detach(&self, lane: QueueId) {
         self.reap_all();
         let mut lanes = self.lanes.lock();
         let _queue = lanes.table[usize::from(lane.index)].1.take();
@@ -129,7 +129,7 @@ impl Shard {
     }
 
     /// Polls once and delivers. Says how many completions there were, and whether more may wait.
-    pub(super) fn reap(&self, deferred: &mut Deferred) -> (usize, bool) {
+    pub(in crate::queue) fn reap(&self, deferred: &mut Deferred) -> (usize, bool) {
         let mut guard = self.lanes.lock();
         let Lanes { table, polled, .. } = &mut *guard;
         let count = match self.completions.poll(polled) {
@@ -163,7 +163,7 @@ impl Shard {
     }
 
     /// Posts for the lanes that have asked. Those that wait for a wave stay in `due`.
-    pub(super) fn tend(&self, due: &mut Vec<QueueId>) {
+    pub(in crate::queue) fn tend(&self, due: &mut Vec<QueueId>) {
         due.append(&mut self.inbox.lock().to_flush);
         let lanes = self.lanes.lock();
         due.retain(|&lane| find(&lanes.table, lane).is_some_and(|queue| !queue.tend()));
@@ -171,7 +171,12 @@ impl Shard {
 
     /// A queue says that what it expects has changed, or asks for a flush.
     #[inline]
-    pub(super) fn notify(&self, before: Expecting, now: Expecting, flush: Option<QueueId>) {
+    pub(in crate::queue) fn notify(
+        &self,
+        before: Expecting,
+        now: Expecting,
+        flush: Option<QueueId>,
+    ) {
         let mut inbox = self.inbox.lock();
         inbox.expecting[before as usize] = inbox.expecting[before as usize].wrapping_sub(1);
         inbox.expecting[now as usize] = inbox.expecting[now as usize].wrapping_add(1);
@@ -184,7 +189,7 @@ impl Shard {
     }
 
     /// Reads the inbox. Whatever arrives after this ends the next [`poll_news`](Self::poll_news).
-    pub(super) fn outlook(&self) -> Outlook {
+    pub(in crate::queue) fn outlook(&self) -> Outlook {
         let mut inbox = self.inbox.lock();
         inbox.unread = false;
         let expecting = match inbox.expecting {
@@ -200,7 +205,7 @@ impl Shard {
         }
     }
 
-    pub(super) fn poll_news(&self, cx: &mut Context<'_>) -> Poll<()> {
+    pub(in crate::queue) fn poll_news(&self, cx: &mut Context<'_>) -> Poll<()> {
         let mut inbox = self.inbox.lock();
         if inbox.unread {
             return Poll::Ready(());

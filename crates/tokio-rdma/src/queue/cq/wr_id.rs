@@ -8,35 +8,35 @@ const INDEX_SHIFT: u32 = 48;
 
 /// A connection's place on its shard.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct QueueId {
-    pub(super) index: u16,
+pub(in crate::queue) struct QueueId {
+    pub(in crate::queue) index: u16,
     /// Tells the connection from earlier ones with the same index.
-    pub(super) generation: u16,
+    pub(in crate::queue) generation: u16,
 }
 
 /// From the top: lane index (16 bits), generation (16), unused (3), direction (1), sequence (28).
 #[derive(Clone, Copy, Debug)]
-pub(super) struct WrId(pub(super) u64);
+pub(in crate::queue) struct WrId(pub(in crate::queue) u64);
 
 impl WrId {
     /// The first id of a lane's send queue.
-    pub(super) fn send(lane: QueueId) -> Self {
+    pub(in crate::queue) fn send(lane: QueueId) -> Self {
         Self(u64::from(lane.index) << INDEX_SHIFT | u64::from(lane.generation) << GENERATION_SHIFT)
     }
 
     /// The first id of a lane's receive queue.
-    pub(super) fn receive(lane: QueueId) -> Self {
+    pub(in crate::queue) fn receive(lane: QueueId) -> Self {
         Self(Self::send(lane).0 | RECEIVE)
     }
 
     /// A later id of the queue that this is the first of.
     #[inline]
-    pub(super) fn with_sequence(self, sequence: u64) -> u64 {
+    pub(in crate::queue) fn with_sequence(self, sequence: u64) -> u64 {
         self.0 | sequence & SEQUENCE_MASK
     }
 
     #[inline]
-    pub(super) fn lane(self) -> QueueId {
+    pub(in crate::queue) fn lane(self) -> QueueId {
         let generation = (self.0 >> GENERATION_SHIFT) as u16;
         QueueId {
             index: (self.0 >> INDEX_SHIFT) as u16,
@@ -45,13 +45,13 @@ impl WrId {
     }
 
     #[inline]
-    pub(super) fn is_receive(self) -> bool {
+    pub(in crate::queue) fn is_receive(self) -> bool {
         self.0 & RECEIVE != 0
     }
 
     /// The whole sequence number, given that it is `oldest` or later.
     #[inline]
-    pub(super) fn sequence_from(self, oldest: u64) -> u64 {
+    pub(in crate::queue) fn sequence_from(self, oldest: u64) -> u64 {
         oldest + (self.0.wrapping_sub(oldest) & SEQUENCE_MASK)
     }
 }

@@ -7,11 +7,11 @@ use futures::{FutureExt, TryFutureExt};
 use tokio::runtime::{self, Handle};
 use tokio_rdma_device::{CompletionQueue, Device};
 
-use super::driver::Driver;
-use super::{CqReservation, Polling, Shard};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::mutex::Mutex;
 use crate::base::once_map::Making;
+use crate::queue::cq::driver::Driver;
+use crate::queue::{CqReservation, Polling, Shard};
 
 /// The entries of a first completion queue, which are locked memory. Each further one has twice as many.
 const FIRST_CAPACITY: u32 = 2048;

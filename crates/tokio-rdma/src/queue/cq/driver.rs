@@ -9,11 +9,11 @@ use std::{fmt, str, thread};
 use tokio::task::{coop, yield_now};
 use tokio_rdma_device::Engine;
 
-use super::Deferred;
-use super::shard::{Expecting, Shard};
-use super::wr_id::QueueId;
 use crate::base::choice::parse_choice;
 use crate::base::error::{Error, Result, explain};
+use crate::queue::Deferred;
+use crate::queue::cq::shard::{Expecting, Shard};
+use crate::queue::cq::wr_id::QueueId;
 
 /// How long adaptive polling goes on after the last sign of life.
 const SPIN_WINDOW: Duration = Duration::from_micros(200);
@@ -60,19 +60,19 @@ impl str::FromStr for Polling {
 
 /// What one turn found.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Turn {
+pub(in crate::queue) struct Turn {
     /// There were completions, whose tasks should now get to run.
     completed: bool,
     /// There were lanes to post for.
     tended: bool,
     /// Work is left that needs no event: a full poll, or a post held back for a wave.
-    pub(super) unfinished: bool,
-    pub(super) expecting: Expecting,
-    pub(super) ended: bool,
+    pub(in crate::queue) unfinished: bool,
+    pub(in crate::queue) expecting: Expecting,
+    pub(in crate::queue) ended: bool,
 }
 
 #[derive(Debug)]
-pub(super) struct Driver {
+pub(in crate::queue) struct Driver {
     shard: Arc<Shard>,
     deferred: Deferred,
     /// Lanes whose post is held back for a wave.
@@ -82,7 +82,7 @@ pub(super) struct Driver {
 }
 
 impl Driver {
-    pub(super) fn new(shard: Arc<Shard>) -> Self {
+    pub(in crate::queue) fn new(shard: Arc<Shard>) -> Self {
         Self {
             shard,
             deferred: Deferred::default(),
@@ -91,7 +91,7 @@ impl Driver {
         }
     }
 
-    pub(super) async fn run(mut self, polling: Polling, engine: Engine) {
+    pub(in crate::queue) async fn run(mut self, polling: Polling, engine: Engine) {
         let mut spin = Spin::new(polling, engine);
         loop {
             let turn = self.turn();
@@ -115,7 +115,7 @@ impl Driver {
     }
 
     /// Polls once, and posts what is due.
-    pub(super) fn turn(&mut self) -> Turn {
+    pub(in crate::queue) fn turn(&mut self) -> Turn {
         let (completions, more) = self.shard.reap(&mut self.deferred);
         let completed = completions > 0;
         if completed {
@@ -138,7 +138,7 @@ impl Driver {
 
     /// Arms the queue if a completion can come. Arming covers only later entries, so it says no
     /// when it has just armed: another turn has to come first.
-    pub(super) fn is_ready_to_sleep(&mut self, expecting: Expecting) -> bool {
+    pub(in crate::queue) fn is_ready_to_sleep(&mut self, expecting: Expecting) -> bool {
         if self.armed || expecting == Expecting::Nothing {
             return true;
         }
@@ -152,7 +152,7 @@ impl Driver {
     }
 
     /// Waits for a notification from the device, or for news from a queue.
-    pub(super) fn poll_wake(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+    pub(in crate::queue) fn poll_wake(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         // Other threads can keep this task busy for ever, so each wake-up is paid for.
         let budget = ready!(coop::poll_proceed(cx));
         if self.armed
