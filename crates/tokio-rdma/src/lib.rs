@@ -113,5 +113,3 @@ pub use base::stats::Stats;
 pub use link::Depths;
 pub use memory::{Access, Buffer, BufferError, Descriptor, Domain};
 pub use queue::{Message, Polling};
-
-use base::mutex as lock;

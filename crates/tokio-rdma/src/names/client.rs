@@ -15,7 +15,11 @@ use super::reconnect::{Link, keep_connected};
 use super::session::Session;
 use super::wire::{Incarnation, malformed};
 use super::{Counter, Entry, Kind, MAX_OBJECTS, Region, check_name};
-use crate::{Connection, Endpoint, Error, ErrorKind, Options, Result, sync};
+use crate::api::connection::Connection;
+use crate::api::endpoint::Endpoint;
+use crate::api::options::Options;
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::sync;
 
 /// A connection to a [`Directory`](super::Directory), which opens its objects by name.
 ///

@@ -4,7 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::handle::{Binding, Handle, attempt};
-use crate::{RemoteAtomicU64, Result};
+use crate::api::remote::RemoteAtomicU64;
+use crate::base::error::Result;
 
 /// A named `u64` in the owner's memory, with the methods and guarantees of [`RemoteAtomicU64`].
 ///

@@ -14,9 +14,12 @@ use super::object::{Body, Notice, Object, Table};
 use super::wire::Incarnation;
 use super::words::{Word, Words};
 use super::{Counter, Entry, Kind, check_name, what_there_is};
-use crate::lock::Mutex;
+use crate::api::endpoint::Endpoint;
+use crate::api::shared_region::SharedRegion;
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::mutex::Mutex;
+use crate::memory::Domain;
 use crate::sync::{self, TOKEN_LIMIT};
-use crate::{Domain, Endpoint, Error, ErrorKind, Result, SharedRegion};
 
 /// How long a withdrawal waits for clients to hear of it.
 const NOTICE_PERIOD: Duration = Duration::from_secs(2);

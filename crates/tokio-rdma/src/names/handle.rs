@@ -8,8 +8,10 @@ use tokio::sync::{SetOnce, mpsc};
 use super::object::Object;
 use super::wire::Incarnation;
 use super::{Client, Counter, Kind, withdrawn};
-use crate::lock::Mutex;
-use crate::{Error, ErrorKind, Outcome, RemoteRegion, Result, sync};
+use crate::api::remote::RemoteRegion;
+use crate::base::error::{Error, ErrorKind, Outcome, Result};
+use crate::base::mutex::Mutex;
+use crate::sync;
 
 /// Locks by the life of their owner, which its own handles leave out, and their id.
 pub(super) type OpenLocks = sync::OpenLocks<(Option<Incarnation>, u64)>;
@@ -191,7 +193,7 @@ impl Binding {
         self.parts[0].connection().is_closed()
     }
 
-    pub(super) fn shape(&self) -> (usize, crate::Access) {
+    pub(super) fn shape(&self) -> (usize, crate::memory::Access) {
         (self.parts[0].len(), self.parts[0].access())
     }
 }

@@ -49,7 +49,7 @@ pub use counter::Counter;
 pub use directory::Directory;
 pub use region::Region;
 
-use crate::{Error, ErrorKind, Result};
+use crate::base::error::{Error, ErrorKind, Result};
 
 const MAX_NAME_LEN: usize = 255;
 const MAX_OBJECTS: usize = 1 << 20;

@@ -10,8 +10,11 @@ use tokio::sync::{SetOnce, mpsc};
 use super::handle::Fate;
 use super::words::Word;
 use super::{Entry, Kind, MAX_OBJECTS, NAMES_SHOWN, Refusal};
-use crate::lock::Mutex;
-use crate::{Connection, Descriptor, Error, ErrorKind, Result, SharedRegion};
+use crate::api::connection::Connection;
+use crate::api::shared_region::SharedRegion;
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::mutex::Mutex;
+use crate::memory::Descriptor;
 
 /// Its memory stays out of use for as long as the table, a client or a handle of the owner holds it.
 #[derive(Debug)]

@@ -8,7 +8,9 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
 use super::session::Session;
-use crate::{Endpoint, Error, Options};
+use crate::api::endpoint::Endpoint;
+use crate::api::options::Options;
+use crate::base::error::Error;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use super::Counter;
 use super::handle::{Handle, attempt};
-use crate::{Access, Buffer, BufferError, RemoteRegion, Result};
+use crate::api::remote::RemoteRegion;
+use crate::base::error::Result;
+use crate::memory::{Access, Buffer, BufferError};
 
 /// A named region of the owner's memory, which works as a [`RemoteRegion`] does.
 ///

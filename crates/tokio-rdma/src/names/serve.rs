@@ -14,7 +14,9 @@ use super::object::{Notice, Object};
 use super::wire::{self, MAX_REQUEST_LEN, Reply, Request};
 use super::words::Word;
 use super::{Directory, Kind, Refusal};
-use crate::{Connection, Error, ErrorKind, Listener, Result};
+use crate::api::connection::Connection;
+use crate::api::listener::Listener;
+use crate::base::error::{Error, ErrorKind, Result};
 
 /// How many withdrawn objects one client may keep from being reused, and still open others.
 const MAX_WITHDRAWN_HOLDS: usize = 65_536;
@@ -55,7 +57,7 @@ impl Directory {
     /// Dropping the future rejects the request, or disconnects the client.
     pub fn serve_one(
         &self,
-        request: crate::Request,
+        request: crate::api::listener::Request,
     ) -> impl Future<Output = Result<()>> + Send + use<> {
         let directory = self.clone();
         async move {

@@ -15,7 +15,11 @@ use tokio::sync::{SetOnce, mpsc, oneshot};
 use super::handle::{Binding, Fate, Hold};
 use super::wire::{self, Incarnation, MAX_IDS, MAX_REPLY_LEN, Reply, Request, malformed};
 use super::{Entry, Kind};
-use crate::{Connection, Descriptor, Endpoint, Error, ErrorKind, Messages, Options, Result};
+use crate::api::connection::{Connection, Messages};
+use crate::api::endpoint::Endpoint;
+use crate::api::options::Options;
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::memory::Descriptor;
 
 /// Dropping it closes the connection.
 #[derive(Debug)]

@@ -4,7 +4,8 @@
 mod tests;
 
 use super::{Entry, Kind, Refusal};
-use crate::{Descriptor, Error, ErrorKind, Result};
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::memory::Descriptor;
 
 const MAGIC: [u8; 8] = *b"RDMANAME";
 const VERSION: u16 = 1;

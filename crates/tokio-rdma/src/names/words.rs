@@ -4,8 +4,13 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use crate::lock::Mutex;
-use crate::{Access, Connection, Descriptor, Endpoint, RemoteRegion, Result, SharedRegion};
+use crate::api::connection::Connection;
+use crate::api::endpoint::Endpoint;
+use crate::api::remote::RemoteRegion;
+use crate::api::shared_region::SharedRegion;
+use crate::base::error::Result;
+use crate::base::mutex::Mutex;
+use crate::memory::{Access, Descriptor};
 
 const WORD: usize = size_of::<u64>();
 /// A cache line and a word. So no two words share a line, and 512 in a row all differ in their low

@@ -7,9 +7,9 @@ use tokio::sync::{OwnedSemaphorePermit, SetOnce, oneshot};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, timeout_at};
 
-use crate::lock::Mutex;
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::mutex::Mutex;
 use crate::names::Counter;
-use crate::{Error, ErrorKind, Result};
 
 /// A grant of a [`Mutex`](super::Mutex), whose lease is renewed in the background while this lives.
 ///

@@ -13,7 +13,7 @@ use super::MutexGuard;
 use super::guard::{Standing, runtime_gone};
 use super::protocol::Lease;
 use super::tenure::Words;
-use crate::Result;
+use crate::base::error::Result;
 use crate::names::Counter;
 
 /// A lock for processes on many hosts, which survives the death of its holder.
@@ -74,7 +74,7 @@ impl Drop for Attendance {
 }
 
 /// The locks that have handles, so that opening one again joins the same queue.
-pub(crate) struct OpenLocks<K>(crate::lock::Mutex<HashMap<K, Weak<Shared>>>);
+pub(crate) struct OpenLocks<K>(crate::base::mutex::Mutex<HashMap<K, Weak<Shared>>>);
 
 impl<K> Default for OpenLocks<K> {
     fn default() -> Self {

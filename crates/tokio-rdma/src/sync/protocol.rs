@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::{Error, ErrorKind, Result};
+use crate::base::error::{Error, ErrorKind, Result};
 
 /// Tickets are fencing tokens, and so must never wrap. None is valid from here on.
 pub(crate) const TOKEN_LIMIT: u64 = 1 << 63;

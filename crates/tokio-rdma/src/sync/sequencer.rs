@@ -10,8 +10,8 @@ use tokio::sync::Mutex;
 use tokio::task::JoinHandle;
 
 use super::guard::runtime_gone;
+use crate::base::error::{Error, ErrorKind, Result};
 use crate::names::Counter;
-use crate::{Error, ErrorKind, Result};
 
 /// Where ids end. A sequencer stops adding once it has seen the counter here, so the upper half of
 /// the range takes up what was under way, and the counter never wraps.

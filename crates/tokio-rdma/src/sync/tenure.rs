@@ -12,9 +12,9 @@ use super::guard::Standing;
 use super::protocol::{
     Lease, Prospect, Step, TICKET_MEMORY, TOKEN_LIMIT, Turn, Vigil, Waiter, is_within_horizon,
 };
-use crate::lock::Mutex;
+use crate::base::error::{Error, ErrorKind, Outcome, Result};
+use crate::base::mutex::Mutex;
 use crate::names::Counter;
-use crate::{Error, ErrorKind, Outcome, Result};
 
 /// How many grants one call may lose to slow round trips.
 const LATE_GRANTS: u32 = 3;

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use futures::future::try_join_all;
 use tokio::sync::oneshot;
-use tokio::time::timeout;
 use tokio_rdma::names::Client;
 use tokio_rdma::{ErrorKind, Result};
 
@@ -79,8 +78,15 @@ fn dropped_acquires_and_guards_cost_nobody_a_lease() {
             handles.push(mutex.with_lease(Duration::from_secs(3600))?);
         }
         let guard = handles[0].lock().await?;
-        for _ in 0..3 {
-            assert!(timeout(ms(30), handles[1].lock()).await.is_err());
+        let raw = owner.raw_client().await?;
+        let tickets = raw.0.remote_region(raw.open(2, "ledger").await?.1)?;
+        let tickets = tickets.atomic_u64(0)?;
+        let before = tickets.load().await?;
+        let queued = start(handles[1].lock()).await;
+        until(|| async { tickets.load().await.unwrap() > before }).await;
+        drop(queued);
+        for _ in 0..2 {
+            drop(start(handles[1].lock()).await);
         }
         assert!(handles[1].try_lock().await?.is_none());
         drop(guard);

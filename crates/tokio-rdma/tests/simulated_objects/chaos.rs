@@ -169,7 +169,7 @@ async fn one_run(world: World) -> Result<()> {
         sleep(ms(random.u64(0..300))).await;
         let victim = random.usize(..members.len());
         let host = &members[victim].host;
-        match random.u8(0..10) {
+        match random.u8(0..12) {
             0 => network.partition(host, &world.host),
             1 => host.lose_next_reply(),
             2 => host.lose_next_request(),
@@ -181,12 +181,16 @@ async fn one_run(world: World) -> Result<()> {
                 host.crash();
                 crashed.push(members.swap_remove(victim));
             }
+            // Operations take effect at once, and their replies come late.
+            6 => world.host.set_delay(ms(random.u64(1..220))),
             _ => {
+                world.host.set_delay(ms(0));
                 network.heal(host, &world.host);
                 host.set_delay(ms(0));
             }
         }
     }
+    world.host.set_delay(ms(0));
     for Member { host, .. } in &members {
         network.heal(host, &world.host);
         host.set_delay(ms(0));

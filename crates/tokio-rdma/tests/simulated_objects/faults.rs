@@ -124,3 +124,26 @@ fn an_owner_whose_own_connection_has_failed_can_open_its_lock_again() {
         new.lock().await?.unlock().await
     });
 }
+
+#[test]
+fn a_clients_words_are_not_reused_before_its_connection_has_ended() {
+    simulate(0..5, async |world| {
+        let directory = world.owner.directory.clone();
+        let options = Options::new().private_data(HELLO).receive_slots(1);
+        let endpoint = world.network.host().endpoint();
+        let deaf = RawClient(endpoint.connect_with(world.owner.addr, &options).await?);
+        deaf.0.post_receive(deaf.0.buffer(4096)?).await?;
+        let old = deaf.0.remote_region(deaf.open(1, "orders").await?.1)?;
+
+        // The notice finds no receive, so the owner's end takes a while to close.
+        drop(start(directory.withdraw("orders")).await);
+        sleep(ms(5)).await;
+        drop(world.owner);
+        sleep(ms(5)).await;
+        directory.publish_counter("orders", 500).await?;
+
+        assert_eq!(old.atomic_u64(0)?.fetch_add(1).await?, 0);
+        assert_eq!(directory.open_counter("orders").await?.load().await?, 500);
+        Ok(())
+    });
+}

@@ -240,3 +240,34 @@ fn a_slow_waiter_that_keeps_being_passed_over_is_told_so() {
         Ok(())
     });
 }
+
+#[test]
+fn a_slow_reply_to_a_renewal_does_not_lengthen_the_lease() {
+    simulate(0..5, async |world| {
+        let (network, host) = (&world.network, world.network.host());
+        let client = Client::connect(&host.endpoint(), world.owner.addr).await?;
+        let holder = client.open_lock("ledger").await?.with_lease(ms(900))?;
+        let client = Client::connect(&network.host().endpoint(), world.owner.addr).await?;
+        let waiter = client.open_lock("ledger").await?;
+        let first = holder.lock().await?;
+        let since = Instant::now();
+        let waiting = tokio::spawn(async move { waiter.lock().await });
+
+        // The renewal is posted at 300 ms and runs at 350 ms. Its reply takes 400 ms more.
+        sleep(ms(100)).await;
+        host.set_delay(ms(50));
+        sleep(ms(249)).await;
+        world.host.set_delay(ms(400));
+        sleep(ms(3)).await;
+        world.host.set_delay(ms(0));
+        sleep(ms(250)).await;
+        host.set_delay(ms(60_000));
+
+        let (second, ()) = tokio::join!(waiting, async {
+            first.lost().await;
+            assert_took(since, 1190, 1210);
+        });
+        assert!(second.unwrap()?.is_held());
+        Ok(())
+    });
+}

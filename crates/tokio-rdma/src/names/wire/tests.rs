@@ -1,7 +1,7 @@
 use fastrand::Rng;
 
 use super::*;
-use crate::Access;
+use crate::memory::Access;
 
 fn entry(name: &str, kind: Kind) -> Entry {
     let name = name.into();
