@@ -218,8 +218,12 @@ impl<C: Carrier> api::QueuePair for QueuePair<C> {
     }
 
     fn destroy(self: Box<Self>, done: Destroyed) {
-        drop(self);
-        done(Ok(()));
+        let result = self.owner.node.carrier.probe().allow_destroy();
+        match result {
+            Ok(()) => drop(self),
+            Err(_) => mem::forget(self),
+        }
+        done(result);
     }
 }
 

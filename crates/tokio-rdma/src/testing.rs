@@ -46,7 +46,7 @@ use std::time::Duration;
 use tokio_rdma_device::{AtomicCap, Depths};
 use tokio_rdma_soft::sim;
 
-use crate::{Builder, Endpoint};
+use crate::api::endpoint::{Builder, Endpoint};
 
 /// Simulated hosts that can all reach each other. Clones are handles to one network.
 #[derive(Clone, Debug)]
@@ -135,6 +135,13 @@ impl Profile {
         self
     }
 
+    /// Limits the host's locked memory, as `ulimit -l` does. Registered memory counts by whole
+    /// pages, and queues count with the sizes that they have on a ConnectX card.
+    pub fn max_locked_memory(mut self, bytes: usize) -> Self {
+        self.0.max_locked_memory = bytes;
+        self
+    }
+
     /// Gives the host this many devices, each with an [address](Host::ips) of its own. 0 counts as 1.
     pub fn devices(mut self, count: u8) -> Self {
         self.0.devices = count;
@@ -169,6 +176,11 @@ impl Host {
         Endpoint::builder().provider(self.0.provider())
     }
 
+    /// How many bytes count against [`Profile::max_locked_memory`] now.
+    pub fn locked_memory(&self) -> usize {
+        self.0.counters().locked_memory
+    }
+
     /// Loses the next request that this host sends, however often it is sent again. The operation
     /// does not run, and its connection fails by timing out.
     pub fn lose_next_request(&self) {
@@ -184,6 +196,18 @@ impl Host {
     /// Delays all that this host sends from now on. Zero ends the delay.
     pub fn set_delay(&self, delay: Duration) {
         self.0.set_delay(delay);
+    }
+
+    /// Delays the next request that this host sends, and what follows it on that connection. If the
+    /// operation times out meanwhile, it may still run.
+    pub fn delay_next_request(&self, delay: Duration) {
+        self.0.delay_next_request(delay);
+    }
+
+    /// Delays the next reply *to* this host, and what follows it on that connection. The operation
+    /// has run by then.
+    pub fn delay_next_reply(&self, delay: Duration) {
+        self.0.delay_next_reply(delay);
     }
 
     /// Silences this host for good, as a power cut would. Its peers find out only by timing out.

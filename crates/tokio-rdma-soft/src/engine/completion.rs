@@ -6,9 +6,9 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::task::{Context, Poll, Waker};
 use std::{fmt, io, mem};
 
-use tokio_rdma_device::{self as api, Completion};
+use tokio_rdma_device::{self as api, Completion, Result};
 
-use super::{Device, Live, Object};
+use super::{Device, Live, Pinned};
 use crate::lock;
 
 pub(super) struct CompletionQueue {
@@ -49,14 +49,15 @@ impl Slots {
 }
 
 impl CompletionQueue {
-    pub(super) fn new(device: Arc<Device>, capacity: u32) -> Arc<Self> {
-        Arc::new(Self {
-            _live: Live::new(&device.probe, Object::CompletionQueue),
+    pub(super) fn new(device: Arc<Device>, capacity: u32) -> Result<Arc<Self>> {
+        let pinned = Pinned::CompletionQueue { entries: capacity };
+        Ok(Arc::new(Self {
+            _live: Live::pinned(&device.probe, pinned)?,
             device,
             capacity: capacity as usize,
             state: Mutex::default(),
             ruin: OnceLock::new(),
-        })
+        }))
     }
 
     pub(super) fn is_ruined(&self) -> bool {

@@ -162,7 +162,7 @@ impl Device {
         if capacity == 0 {
             return Err(invalid("a completion queue needs at least one entry"));
         }
-        Ok(CompletionQueue::new(device, capacity))
+        CompletionQueue::new(device, capacity)
     }
 }
 

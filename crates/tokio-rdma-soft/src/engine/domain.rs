@@ -7,7 +7,7 @@ use std::{fmt, ptr};
 
 use tokio_rdma_device::{self as api, Access, Memory, Pending, Remote, Result, Segment};
 
-use super::{Device, Live, Object, invalid};
+use super::{Device, Live, Object, Pinned, invalid};
 use crate::lock;
 
 /// A segment whose poster has promised to leave it to the device.
@@ -177,6 +177,8 @@ impl Domain {
                 "remote write and atomic access need local write access too",
             ));
         }
+        let (addr, len) = (memory.addr(), memory.len());
+        let _live = Live::pinned(&self.device.probe, Pinned::Registration { addr, len })?;
         let domain = self.this.upgrade().expect("a domain lives in an `Arc`");
         let mut regions = lock(&self.regions);
         let lkey = loop {
@@ -185,10 +187,9 @@ impl Domain {
                 break key;
             }
         };
-        let (addr, rkey) = (memory.addr(), other_key(lkey));
+        let rkey = other_key(lkey);
         regions.insert(lkey, Region { memory, access });
         self.device.probe.registered(Remote { addr, rkey });
-        let _live = Live::new(&self.device.probe, Object::Registration);
         Ok(Registration {
             domain,
             lkey,
@@ -199,10 +200,11 @@ impl Domain {
 
 impl api::ProtectionDomain for Domain {
     fn register(&self, memory: Arc<Memory>, access: Access) -> Pending<Box<dyn api::Registration>> {
-        Pending::ready(
-            self.insert(memory, access)
-                .map(|registration| Box::new(registration) as _),
-        )
+        let result = self.insert(memory, access);
+        let (resolver, pending) = Pending::channel();
+        let report = || resolver.resolve(result.map(|registration| Box::new(registration) as _));
+        self.device.probe.defer(Box::new(report));
+        pending
     }
 }
 

@@ -21,7 +21,7 @@ mod send_queue;
 pub(crate) use connection::{Connection, Phase, STALL_LIMIT};
 pub(crate) use device::{Device, Execution, describe};
 pub(crate) use handshake::reason;
-pub(crate) use probe::{Live, Object, Probe};
+pub(crate) use probe::{Live, Object, Pinned, Probe};
 use tokio_rdma_device::{Error, ErrorKind};
 
 pub(crate) fn invalid(message: impl Into<String>) -> Error {

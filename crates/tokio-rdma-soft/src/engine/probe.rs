@@ -4,13 +4,31 @@ use std::fmt::Debug;
 use std::io;
 use std::sync::Arc;
 
-use tokio_rdma_device::{Access, Depths, Remote, SendRequest, Status};
+use tokio_rdma_device::{Access, Depths, QueueSizes, Remote, Result, SendRequest, Status};
 
 /// The defaults leave the engine alone.
 pub(crate) trait Probe: Debug + Send + Sync {
     fn created(&self, _object: Object) {}
 
     fn released(&self, _object: Object) {}
+
+    /// Charges an object to the host's locked memory, and gives the bytes that it takes.
+    fn pin(&self, _object: Pinned) -> Result<usize> {
+        Ok(0)
+    }
+
+    /// Gives back what [`pin`](Self::pin) charged.
+    fn unpin(&self, _bytes: usize) {}
+
+    /// Runs `report`, which tells the caller how a slow call ended, now or some turns later.
+    fn defer(&self, report: Box<dyn FnOnce() + Send>) {
+        report();
+    }
+
+    /// Whether a queue pair may be destroyed.
+    fn allow_destroy(&self) -> Result<()> {
+        Ok(())
+    }
 
     /// Memory has been registered, and this is how a peer would name it.
     fn registered(&self, _start: Remote) {}
@@ -49,19 +67,53 @@ pub(crate) enum Object {
     Registration,
 }
 
-/// Counts an object as alive until it is dropped.
+/// What a card keeps in locked memory.
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(
+    not(feature = "testing"),
+    expect(dead_code, reason = "only the test kit counts locked memory")
+)]
+pub(crate) enum Pinned {
+    Registration { addr: u64, len: usize },
+    CompletionQueue { entries: u32 },
+    QueuePair(QueueSizes),
+}
+
+/// Counts an object as alive, and its memory as locked, until it is dropped.
 #[derive(Debug)]
-pub(crate) struct Live(Arc<dyn Probe>, Object);
+pub(crate) struct Live {
+    probe: Arc<dyn Probe>,
+    object: Object,
+    pinned_bytes: usize,
+}
 
 impl Live {
     pub(crate) fn new(probe: &Arc<dyn Probe>, object: Object) -> Self {
         probe.created(object);
-        Self(Arc::clone(probe), object)
+        Self {
+            probe: Arc::clone(probe),
+            object,
+            pinned_bytes: 0,
+        }
+    }
+
+    /// Fails if the host may lock no more memory.
+    pub(crate) fn pinned(probe: &Arc<dyn Probe>, pinned: Pinned) -> Result<Self> {
+        let bytes = probe.pin(pinned)?;
+        let object = match pinned {
+            Pinned::Registration { .. } => Object::Registration,
+            Pinned::CompletionQueue { .. } => Object::CompletionQueue,
+            Pinned::QueuePair(_) => Object::QueuePair,
+        };
+        let mut live = Self::new(probe, object);
+        live.pinned_bytes = bytes;
+        Ok(live)
     }
 }
 
 impl Drop for Live {
     fn drop(&mut self) {
-        self.0.released(self.1);
+        self.probe.unpin(self.pinned_bytes);
+        self.probe.released(self.object);
     }
 }

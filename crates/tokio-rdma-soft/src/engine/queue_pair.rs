@@ -16,7 +16,7 @@ use super::completion::{Completer, CompletionQueue};
 use super::domain::{Domain, Lent};
 use super::requester::{self, Requester, Stop};
 use super::responder::{self, Responder, Sent};
-use super::{Device, Live, Object, invalid};
+use super::{Device, Live, Pinned, invalid};
 use crate::wire::{Request, Response, Violation};
 
 const MAX_INLINE: u32 = 256;
@@ -75,12 +75,14 @@ impl QueuePair {
             info.max_queue_depth,
         )?;
         device.within("the number of segments", sizes.segments, info.max_segments)?;
+        let sizes = QueueSizes {
+            inline: sizes.inline.min(MAX_INLINE),
+            ..sizes
+        };
+        let _live = Live::pinned(&device.probe, Pinned::QueuePair(sizes))?;
         Ok(Self {
             state: State::Init,
-            sizes: QueueSizes {
-                inline: sizes.inline.min(MAX_INLINE),
-                ..sizes
-            },
+            sizes,
             domain,
             completer: Completer::join(queue, serial, waker),
             requester: Requester::default(),
@@ -88,7 +90,7 @@ impl QueuePair {
             responder_first: true,
             raised: None,
             ruin_reported: false,
-            _live: Live::new(&device.probe, Object::QueuePair),
+            _live,
         })
     }
 

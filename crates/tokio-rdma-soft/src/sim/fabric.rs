@@ -9,8 +9,8 @@ use std::future::poll_fn;
 use std::mem;
 use std::net::IpAddr;
 use std::pin::{Pin, pin};
-use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
@@ -46,10 +46,16 @@ pub(super) struct Topology {
 pub(super) struct Agenda {
     pub(super) rng: Rng,
     tick: u64,
-    /// By tick and serial.
-    rounds: BTreeMap<(u64, u64), Arc<Node<Machine>>>,
+    /// What is due at each tick. A serial number orders the work within one tick.
+    work: BTreeMap<(u64, u64), Work>,
     pub(super) timers: Timers<Machine>,
     task: Task,
+}
+
+enum Work {
+    Round(Arc<Node<Machine>>),
+    /// Tells the caller of a slow call how it ended.
+    Report(Box<dyn FnOnce() + Send>),
 }
 
 enum Task {
@@ -69,7 +75,7 @@ impl Fabric {
             agenda: Mutex::new(Agenda {
                 rng: Rng::with_seed(seed),
                 tick: 0,
-                rounds: BTreeMap::new(),
+                work: BTreeMap::new(),
                 timers: Timers::default(),
                 task: Task::NotStarted,
             }),
@@ -79,14 +85,28 @@ impl Fabric {
     }
 
     pub(super) fn schedule(self: &Arc<Self>, node: Arc<Node<Machine>>) {
-        let mut agenda = lock(&self.agenda);
-        if matches!(agenda.task, Task::Stopped) {
-            return;
+        let agenda = lock(&self.agenda);
+        if !matches!(agenda.task, Task::Stopped) {
+            self.add(agenda, node.serial, Work::Round(node));
         }
+    }
+
+    /// Runs `report` a random number of ticks from now, or at once if the task is not running.
+    pub(super) fn defer(self: &Arc<Self>, report: Box<dyn FnOnce() + Send>) {
+        let agenda = lock(&self.agenda);
+        if matches!(agenda.task, Task::NotStarted | Task::Stopped) {
+            drop(agenda);
+            return report();
+        }
+        let serial = self.serials.fetch_add(1, Ordering::Relaxed);
+        self.add(agenda, serial, Work::Report(report));
+    }
+
+    fn add(self: &Arc<Self>, mut agenda: MutexGuard<'_, Agenda>, serial: u64, work: Work) {
         // Now and then one connection falls far behind the others.
         let most = if agenda.rng.u8(..16) == 0 { 64 } else { 4 };
         let tick = agenda.tick + agenda.rng.u64(1..=most);
-        agenda.rounds.insert((tick, node.serial), node);
+        agenda.work.insert((tick, serial), work);
         let busy = matches!(agenda.task, Task::Busy);
         drop(agenda);
         if !busy {
@@ -136,23 +156,23 @@ impl Fabric {
         }
     }
 
-    /// Moves on to the next tick that has rounds, and takes them.
+    /// Moves on to the next tick that has work, and takes that work.
     fn poll_tick(
         &self,
         cx: &mut Context<'_>,
         mut sleep: Pin<&mut Sleep>,
-        batch: &mut Vec<Arc<Node<Machine>>>,
+        batch: &mut Vec<Work>,
     ) -> Poll<u64> {
         self.ring();
         let mut agenda = lock(&self.agenda);
-        if let Some((&(tick, _), _)) = agenda.rounds.first_key_value() {
+        if let Some((&(tick, _), _)) = agenda.work.first_key_value() {
             (agenda.tick, agenda.task) = (tick, Task::Busy);
-            while let Some(round) = agenda
-                .rounds
+            while let Some(work) = agenda
+                .work
                 .first_entry()
-                .filter(|round| round.key().0 == tick)
+                .filter(|work| work.key().0 == tick)
             {
-                batch.push(round.remove());
+                batch.push(work.remove());
             }
             return Poll::Ready(tick);
         }
@@ -197,8 +217,11 @@ impl Driver {
         .await
         {
             let now = Instant::now();
-            for node in batch.drain(..) {
-                node.round(&mut self.rng, now.into_std());
+            for work in batch.drain(..) {
+                match work {
+                    Work::Round(node) => node.round(&mut self.rng, now.into_std()),
+                    Work::Report(report) => report(),
+                }
             }
             if tick - checked_tick >= TICKS_PER_MILLISECOND {
                 if now == checked_time {
@@ -212,14 +235,18 @@ impl Driver {
 }
 
 impl Drop for Driver {
-    /// Lets go of the connections, each of which holds the fabric.
+    /// Lets go of the connections, each of which holds the fabric, and answers whoever still waits.
     fn drop(&mut self) {
         if let Some(fabric) = self.fabric.upgrade() {
             let mut agenda = lock(&fabric.agenda);
             agenda.task = Task::Stopped;
-            let held = (mem::take(&mut agenda.rounds), mem::take(&mut agenda.timers));
+            let (work, _timers) = (mem::take(&mut agenda.work), mem::take(&mut agenda.timers));
             drop(agenda);
-            drop(held);
+            for work in work.into_values() {
+                if let Work::Report(report) = work {
+                    report();
+                }
+            }
         }
     }
 }

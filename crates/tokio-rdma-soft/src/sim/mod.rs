@@ -5,6 +5,7 @@
 //! runtime with a paused clock, a seed always gives the same run.
 
 mod fabric;
+mod locked;
 mod machine;
 mod profile;
 mod rig;
@@ -26,6 +27,9 @@ use self::rig::{Faults, PostFault};
 use self::site::Site;
 use crate::lock;
 use crate::node::State;
+
+/// A year, which no clock overflows on.
+const LONGEST_DELAY: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// Hosts that can all reach each other. A panic that drops it, or one of them, prints the seed.
 #[derive(Clone)]
@@ -64,7 +68,7 @@ impl Network {
     }
 
     fn boot(&self, number: u16, profile: Profile) -> Host {
-        let site = Arc::new(Site::new(number, profile, &mut lock(&self.0.agenda).rng));
+        let site = Arc::new(Site::new(number, profile, &self.0));
         let entries = site.addresses().map(|address| (address, Arc::clone(&site)));
         lock(&self.0.topology).sites.extend(entries);
         let machine = Arc::new(Machine {
@@ -148,7 +152,17 @@ impl Host {
 
     /// Delays all that it sends from now on, by a year at most.
     pub fn set_delay(&self, delay: Duration) {
-        self.arrange(|faults| faults.delay = delay.min(Duration::from_secs(365 * 24 * 3600)));
+        self.arrange(|faults| faults.delay = delay.min(LONGEST_DELAY));
+    }
+
+    /// Delays the next request that it sends, and what follows it on that connection.
+    pub fn delay_next_request(&self, delay: Duration) {
+        self.arrange(|faults| faults.request_delay = delay.min(LONGEST_DELAY));
+    }
+
+    /// Delays the next reply to it, and what follows it on that connection.
+    pub fn delay_next_reply(&self, delay: Duration) {
+        self.arrange(|faults| faults.reply_delay = delay.min(LONGEST_DELAY));
     }
 
     /// Silences it for good, and tells nobody.
@@ -221,6 +235,11 @@ impl Host {
     /// Lets `requests` more be posted, and fails the post of the next with EIO.
     pub fn fail_post_after(&self, requests: usize) {
         self.arrange(|faults| faults.post = Some(PostFault::After(requests)));
+    }
+
+    /// Refuses to destroy the next queue pair, which then keeps all that was posted on it.
+    pub fn fail_next_destroy(&self) {
+        self.arrange(|faults| faults.fail_destroy = true);
     }
 
     /// Accepts with these depths from now on, whatever was asked for and its own program says.

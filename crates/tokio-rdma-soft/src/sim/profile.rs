@@ -22,7 +22,10 @@ pub struct Profile {
     pub max_segments: u32,
     pub max_read_segments: u32,
     pub max_completions: u32,
+    pub completion_vectors: u32,
     pub max_message: u32,
+    /// The host's `RLIMIT_MEMLOCK`, to which registrations and queues are charged.
+    pub max_locked_memory: usize,
 }
 
 impl Default for Profile {
@@ -38,7 +41,9 @@ impl Default for Profile {
             max_segments: 32,
             max_read_segments: 32,
             max_completions: 1 << 22,
+            completion_vectors: 1,
             max_message: 1 << 30,
+            max_locked_memory: usize::MAX,
         }
     }
 }
@@ -66,6 +71,7 @@ impl Profile {
             max_segments: self.max_segments.max(1),
             max_read_segments: self.max_read_segments.min(self.max_segments).max(1),
             max_completions: self.max_completions.max(1),
+            completion_vectors: self.completion_vectors.max(1),
             max_message: self.max_message.max(8),
             ..describe(format!("sim{index}"), Engine::Simulated, address)
         }

@@ -1,12 +1,16 @@
 //! What one host has been told to get wrong, and what it has done.
 
-use std::io;
-use std::sync::Mutex;
+use std::sync::{Mutex, Weak};
 use std::time::Duration;
+use std::{io, mem};
 
-use tokio_rdma_device::{Access, Depths, Opcode, Remote, SendFlags, SendRequest, Status};
+use tokio_rdma_device::{
+    Access, Depths, Error, ErrorKind, Opcode, Remote, Result, SendFlags, SendRequest, Status,
+};
 
-use crate::engine::{Object, Probe};
+use super::fabric::Fabric;
+use super::locked;
+use crate::engine::{Object, Pinned, Probe};
 use crate::lock;
 
 /// What a host has done, over all its devices.
@@ -28,6 +32,8 @@ pub struct Counters {
     pub registrations: u64,
     /// The most READs and atomics that were ever posted and incomplete on one queue pair.
     pub most_fetches_outstanding: u32,
+    /// The bytes that its registrations and queues keep locked.
+    pub locked_memory: usize,
     /// What has not been released.
     pub live: LiveObjects,
 }
@@ -71,6 +77,9 @@ pub(super) struct Faults {
     pub(super) delay: Duration,
     pub(super) lose_request: bool,
     pub(super) lose_reply: bool,
+    pub(super) request_delay: Duration,
+    pub(super) reply_delay: Duration,
+    pub(super) fail_destroy: bool,
     pub(super) post: Option<PostFault>,
     pub(super) granted: Option<Depths>,
     pub(super) withheld: Option<Access>,
@@ -88,6 +97,8 @@ pub(super) enum PostFault {
 
 #[derive(Debug, Default)]
 pub(super) struct Rig {
+    pub(super) fabric: Weak<Fabric>,
+    pub(super) max_locked_memory: usize,
     pub(super) faults: Mutex<Faults>,
     pub(super) counters: Mutex<Counters>,
     pub(super) journal: Mutex<Option<Journal>>,
@@ -102,6 +113,40 @@ impl Probe for Rig {
 
     fn released(&self, object: Object) {
         *lock(&self.counters).live.of(object) -= 1;
+    }
+
+    fn pin(&self, object: Pinned) -> Result<usize> {
+        let (bytes, limit) = (locked::bytes(object), self.max_locked_memory);
+        let locked = &mut lock(&self.counters).locked_memory;
+        if bytes > limit - *locked {
+            let message = format!(
+                "cannot lock {bytes} bytes of memory: {locked} of the {limit} that RLIMIT_MEMLOCK \
+                 allows are in use; raise `Profile::max_locked_memory`"
+            );
+            let os = io::Error::from_raw_os_error(libc::ENOMEM);
+            return Err(Error::new(ErrorKind::Exhausted, message).with_os(os));
+        }
+        *locked += bytes;
+        Ok(bytes)
+    }
+
+    fn unpin(&self, bytes: usize) {
+        lock(&self.counters).locked_memory -= bytes;
+    }
+
+    fn defer(&self, report: Box<dyn FnOnce() + Send>) {
+        match self.fabric.upgrade() {
+            Some(fabric) => fabric.defer(report),
+            None => report(),
+        }
+    }
+
+    fn allow_destroy(&self) -> Result<()> {
+        if mem::take(&mut lock(&self.faults).fail_destroy) {
+            let message = "the device refused to destroy the queue pair";
+            return Err(Error::new(ErrorKind::Other, message));
+        }
+        Ok(())
     }
 
     fn registered(&self, start: Remote) {

@@ -63,20 +63,28 @@ impl Link {
     fn fill(&mut self, connection: &mut Connection, site: &Site, now: Instant) {
         let mut frame = Vec::new();
         while self.bytes_on_wire < WINDOW && connection.transmit(&mut frame) {
-            let mut faults = site.faults();
-            if let Ok(Frame::Request(request)) = Frame::decode(&frame) {
-                let starts = matches!(request, Request::Start { .. });
-                self.loses_requests =
-                    self.loses_requests || (starts && mem::take(&mut faults.lose_request));
-                if self.loses_requests {
-                    frame.clear();
-                    continue;
+            let mut delay = site.faults().delay;
+            match (Frame::decode(&frame), &self.peer) {
+                (Ok(Frame::Request(request)), _) => {
+                    if !self.loses_requests && matches!(request, Request::Start { .. }) {
+                        let mut faults = site.faults();
+                        self.loses_requests = mem::take(&mut faults.lose_request);
+                        delay += mem::take(&mut faults.request_delay);
+                    }
+                    if self.loses_requests {
+                        frame.clear();
+                        continue;
+                    }
                 }
+                (Ok(Frame::Response(_)), Some(peer)) => {
+                    delay += mem::take(&mut peer.site.faults().reply_delay);
+                }
+                _ => {}
             }
             self.bytes_on_wire += frame.len();
             self.wire.push_back(Packet {
                 frame: mem::take(&mut frame),
-                due: now + faults.delay,
+                due: now + delay,
             });
         }
     }

@@ -5,10 +5,10 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
-use fastrand::Rng;
 use tokio_rdma_device::{Error, ErrorKind, Result};
 
 use super::Profile;
+use super::fabric::Fabric;
 use super::machine::Machine;
 use super::rig::{Faults, Rig};
 use crate::engine::{Device, Execution};
@@ -42,8 +42,13 @@ fn address(number: u16, device: u8) -> IpAddr {
 }
 
 impl Site {
-    pub(super) fn new(number: u16, profile: Profile, rng: &mut Rng) -> Self {
-        let rig = Arc::new(Rig::default());
+    pub(super) fn new(number: u16, profile: Profile, fabric: &Arc<Fabric>) -> Self {
+        let rig = Arc::new(Rig {
+            fabric: Arc::downgrade(fabric),
+            max_locked_memory: profile.max_locked_memory,
+            ..Rig::default()
+        });
+        let rng = &mut lock(&fabric.agenda).rng;
         let devices = (0..profile.devices.max(1))
             .map(|index| profile.describe(index, address(number, index)))
             .map(|info| Device::new(info, Execution::Deferred, rng.u32(..), rig.clone()))

@@ -1,6 +1,7 @@
 //! What a failed operation says, and whom it leaves alone.
 
 use futures::future::join_all;
+use tokio::time::Instant;
 use tokio_rdma::{Options, Outcome};
 use tokio_rdma_device::Status;
 
@@ -30,6 +31,26 @@ fn a_lost_request_and_a_lost_reply_are_both_unknown_and_neither_is_retried() {
                 (Outcome::Unknown, Outcome::NotApplied)
             );
             assert_eq!(pair.region.load_u64(0)?, applied);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_delayed_request_runs_late_and_a_delayed_reply_has_run_already() {
+    simulate(async |world| {
+        for applied_meanwhile in [0, 1] {
+            let (pair, began) = (world.pair().await?, Instant::now());
+            match applied_meanwhile {
+                0 => world.client.delay_next_request(SECOND),
+                _ => world.client.delay_next_reply(SECOND),
+            }
+            let word = pair.word();
+            let add = start(word.fetch_add(1)).await;
+            settle().await;
+            assert_eq!(pair.region.load_u64(0)?, applied_meanwhile);
+            assert_eq!((add.await?, word.load().await?), (0, 1));
+            assert_eq!(began.elapsed(), SECOND);
         }
         Ok(())
     });

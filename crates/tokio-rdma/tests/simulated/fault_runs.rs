@@ -149,10 +149,11 @@ impl Scene {
     async fn strike(&self, rng: &mut Rng) {
         let (server, host) = (&self.hosts[0], &self.hosts[rng.usize(..self.hosts.len())]);
         let client = &self.hosts[rng.usize(1..self.hosts.len())];
-        match rng.u8(..14) {
+        let delay = MILLISECOND * (rng.u32(..8192) >> rng.u8(..13));
+        match rng.u8(..18) {
             0 => client.lose_next_request(),
             1 | 2 => client.lose_next_reply(),
-            3 => host.set_delay(MILLISECOND * (rng.u32(..8192) >> rng.u8(..13))),
+            3 => host.set_delay(delay),
             4 => self.network.partition(client, server),
             5 => self.network.heal(client, server),
             6 => host.crash(),
@@ -164,6 +165,8 @@ impl Scene {
                 .rig()
                 .inject_status(rng.usize(..6), Status(rng.u32(1..22))),
             12 => drop(self.region.revoke().await),
+            13 | 14 => client.delay_next_request(delay),
+            15 | 16 => client.delay_next_reply(delay),
             _ => {
                 let connection = self.connections[rng.usize(..self.connections.len())].clone();
                 tokio::spawn(async move { connection.close().await });

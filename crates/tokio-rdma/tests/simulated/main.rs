@@ -9,6 +9,7 @@ mod events;
 mod failures;
 mod fault_runs;
 mod history;
+mod memory;
 mod ordering;
 mod posting;
 mod profiles;

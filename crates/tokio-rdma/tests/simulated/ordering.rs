@@ -146,6 +146,21 @@ fn a_send_after_a_read_needs_its_fence_before_the_owner_may_reuse_the_memory() {
 }
 
 #[test]
+fn a_write_that_is_split_still_waits_for_the_read_before_it() {
+    let profiles = [(); 2].map(|()| Profile::default().max_message_size(64));
+    simulate_with(0..20, profiles, async |world| {
+        let pair = world.pair().await?;
+        let batch = pair
+            .client
+            .batch()
+            .read(&pair.remote, 0, pair.client.buffer(64)?);
+        let mut outputs = batch.write_slice(&pair.remote, 0, &[1; 128]).run().await?;
+        assert_eq!(outputs[0].take_buffer().unwrap()[..], [0; 64]);
+        Ok(())
+    });
+}
+
+#[test]
 fn separate_futures_are_never_fenced() {
     simulate(async |world| {
         let pair = world

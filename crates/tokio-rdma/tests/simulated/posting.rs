@@ -205,3 +205,23 @@ fn small_transfers_go_inline_and_pooled_ones_register_once() {
         Ok(())
     });
 }
+
+#[test]
+fn once_the_batch_that_blocks_the_line_is_withdrawn_what_fits_is_posted() {
+    simulate(async |world| {
+        let pair = world
+            .pair_with(quiet().send_queue_depth(2), quiet().receive_slots(1))
+            .await?;
+        let (client, word) = (&pair.client, pair.word());
+        // The server posts no receive, so this keeps one of the two slots.
+        let _stalled = start(client.send_slice(b"x")).await;
+        let blocking = start(client.batch().load(&word).load(&word).run()).await;
+        settle().await;
+        let before = client.stats().requests;
+        drop(blocking);
+        let _load = start(word.load()).await;
+        settle().await;
+        assert_eq!(client.stats().requests, before + 1);
+        Ok(())
+    });
+}
