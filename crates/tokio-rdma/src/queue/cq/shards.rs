@@ -13,8 +13,11 @@ use crate::base::once_map::Making;
 use crate::queue::cq::driver::Driver;
 use crate::queue::{CqReservation, Polling, Shard};
 
-/// The entries of a first completion queue, which are locked memory. Each further one has twice as many.
-const FIRST_CAPACITY: u32 = 2048;
+/// Completion queues are locked memory, so the first ones of a device and runtime divide this many
+/// entries among them. Each further round of queues is twice as large.
+const FIRST_ROUND: u32 = 16 << 10;
+/// The least and the most entries of a first queue, before [`capacity`] takes one off.
+const FIRST_SIZES: (u32, u32) = (256, 2048);
 
 /// A completion queue, with its capacity and its vector.
 type Opened = (Arc<dyn CompletionQueue>, u32, u32);
@@ -50,6 +53,8 @@ impl Shards {
     }
 
     /// Reserves `entries` completions on a shard that the current runtime drives.
+    ///
+    /// If a new shard cannot be opened, it takes any that has room, or else the smallest new one.
     pub(crate) async fn reserve(&self, device: &dyn Device, entries: u32) -> Result<CqReservation> {
         let info = device.info();
         let largest = info.max_completions.min(Shard::MAX_CAPACITY);
@@ -66,14 +71,19 @@ impl Shards {
         let spread = self
             .spread
             .unwrap_or(workers.min(info.completion_vectors as usize));
+        let mut is_frugal = false;
         loop {
             let opening = {
                 let mut groups = self.groups.lock();
                 let group = Group::find(&mut groups, info.id, runtime.id());
-                match group.reserve(entries, spread) {
-                    Some(reservation) => return Ok(reservation),
-                    None => group.open(device, entries, largest, spread),
+                let round = group.shards.len() / spread;
+                if (round > 0 || is_frugal)
+                    && let Some(reservation) = group.reserve(entries)
+                {
+                    return Ok(reservation);
                 }
+                let wanted = if is_frugal { 0 } else { size(round, spread) };
+                group.open(device, capacity(wanted, entries).min(largest), spread)
             };
             let opened = opening.clone().await;
 
@@ -86,7 +96,14 @@ impl Shards {
             if is_first {
                 group.opening = None;
             }
-            let (completions, capacity, vector) = opened?;
+            let (completions, capacity, vector) = match opened {
+                Ok(opened) => opened,
+                Err(error) if is_frugal => return Err(error),
+                Err(_) => {
+                    is_frugal = true;
+                    continue;
+                }
+            };
             if is_first {
                 let shard = Shard::new(completions, capacity);
                 // A queue that was opened for smaller connections is dropped unused.
@@ -105,6 +122,19 @@ impl Shards {
             }
         }
     }
+}
+
+/// The size of the queues that are opened once there are `round` times `spread` of them.
+fn size(round: usize, spread: usize) -> u32 {
+    let share = FIRST_ROUND / u32::try_from(spread).unwrap_or(u32::MAX);
+    let first = 1 << share.clamp(FIRST_SIZES.0, FIRST_SIZES.1).ilog2();
+    first << round.min(16)
+}
+
+/// The capacity to ask for, to get a queue of `size` that holds at least `entries`. Cards add one
+/// entry and round up to a power of two, so asking for a power of two would waste half.
+fn capacity(size: u32, entries: u32) -> u32 {
+    size.max(entries + 1).next_power_of_two() - 1
 }
 
 impl Group {
@@ -137,26 +167,16 @@ impl Group {
         self.opening.as_ref()?.upgrade()
     }
 
-    /// Books on the least loaded shard that has room, once there are `spread` of them.
-    fn reserve(&self, entries: u32, spread: usize) -> Option<CqReservation> {
-        if self.shards.len() < spread {
-            return None;
-        }
+    /// Books on the least loaded shard that has room.
+    fn reserve(&self, entries: u32) -> Option<CqReservation> {
         let mut shards: Vec<_> = self.shards.iter().filter_map(Weak::upgrade).collect();
         shards.sort_by_cached_key(|shard| shard.load());
         shards.iter().find_map(|shard| shard.reserve(entries))
     }
 
-    fn open(
-        &mut self,
-        device: &dyn Device,
-        entries: u32,
-        largest: u32,
-        spread: usize,
-    ) -> Making<Opened> {
+    fn open(&mut self, device: &dyn Device, capacity: u32, spread: usize) -> Making<Opened> {
         self.opening().unwrap_or_else(|| {
-            let (round, place) = (self.shards.len() / spread, self.shards.len() % spread);
-            let capacity = (FIRST_CAPACITY << round.min(16)).clamp(entries, largest);
+            let place = self.shards.len() % spread;
             let vector = (self.first_vector + place) as u32 % device.info().completion_vectors;
             let queue = device
                 .create_completion_queue(capacity, vector)
