@@ -3,6 +3,7 @@
 
 use std::any::Any;
 use std::ops::Range;
+use std::panic::{self, AssertUnwindSafe};
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -256,9 +257,12 @@ impl Drop for Memory {
         };
         // SAFETY: this is the box that `from_owner` leaked, and the borrow of its bytes ends here.
         let owner = unsafe { Box::from_raw(self.owner.as_ptr()) };
-        if let Some(resolver) = resolver {
-            resolver.resolve(Ok(owner));
-        }
+        // The owner's destructor is the user's code, and may run in the middle of a teardown or on
+        // a thread of the device. The panic hook reports a panic before it is caught here.
+        drop(panic::catch_unwind(AssertUnwindSafe(|| match resolver {
+            Some(resolver) => resolver.resolve(Ok(owner)),
+            None => drop(owner),
+        })));
     }
 }
 

@@ -7,7 +7,6 @@ use std::task::{Context, Poll, ready};
 use futures::future::BoxFuture;
 use futures::{Stream, StreamExt};
 use tokio::net::ToSocketAddrs;
-use tokio::time::timeout;
 
 use crate::api::cm::{EventChannel, EventKind, Id, look_up};
 use crate::api::connection::Connection;
@@ -181,6 +180,22 @@ impl Request {
     pub async fn reject(self, data: &[u8]) -> Result<()> {
         self.id.reject(data).await
     }
+
+    async fn handshake(&mut self, options: &Options) -> Result<Connection> {
+        let runtime = self.id.route().endpoint.runtime()?;
+        let handshake = runtime.enter(async {
+            self.id.accept(options).await?;
+            self.id.established().await
+        });
+        let accepted = runtime.timeout(options.accept_timeout, handshake).await?;
+        accepted.unwrap_or_else(|| {
+            let message = format!(
+                "timed out after {:?} (`Options::accept_timeout`): the peer has gone",
+                options.accept_timeout
+            );
+            Err(Error::new(ErrorKind::TimedOut, message))
+        })
+    }
 }
 
 /// A request that is about to be accepted. Await it for the [`Connection`].
@@ -235,19 +250,7 @@ impl IntoFuture for Accept {
         } = self;
         Box::pin(async move {
             let peer = request.peer_addr();
-            let handshake = async {
-                request.id.accept(&options).await?;
-                request.id.established().await
-            };
-            let accepted = timeout(options.accept_timeout, handshake)
-                .await
-                .unwrap_or_else(|_| {
-                    let message = format!(
-                        "timed out after {:?} (`Options::accept_timeout`): the peer has gone",
-                        options.accept_timeout
-                    );
-                    Err(Error::new(ErrorKind::TimedOut, message))
-                });
+            let accepted = request.handshake(&options).await;
             accepted.map_err(|error| error.context(format_args!("cannot accept {peer}")))
         })
     }

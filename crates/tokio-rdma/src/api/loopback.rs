@@ -1,85 +1,158 @@
 //! The owner's connection to its own region.
 
-use futures::TryStreamExt;
-use futures::future::try_join;
-use tokio::sync::Mutex;
-use tokio_rdma_device::DeviceInfo;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use futures::FutureExt;
+use futures::future::{BoxFuture, Shared, WeakShared, try_join};
+use tokio::runtime;
 
 use crate::api::connection::{Connection, WeakConnection};
 use crate::api::endpoint::Endpoint;
-use crate::api::shared_region::SharedRegion;
 use crate::base::capability::reachable_ip;
-use crate::base::error::{Error, ErrorKind, Result, explain};
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::mutex::Mutex;
+use crate::base::runtime::{Runtime, Task};
+use crate::memory::Exposure;
 
-/// Makes and remembers a connection from a device to itself, on which one region is offered.
-#[derive(Debug)]
+/// Makes and remembers the connections from a device to itself on which one region is offered.
+///
+/// Each runtime gets its own, so that a runtime which stands still holds up no other.
 pub(crate) struct Loopback {
     endpoint: Endpoint,
-    /// Weak, because the connection keeps the region alive, and the region holds this.
-    connection: Mutex<WeakConnection>,
+    entries: Mutex<Vec<Entry>>,
+}
+
+/// The connection of one runtime. The references are weak, so that only handles keep it open.
+struct Entry {
+    runtime: runtime::Id,
+    requester: WeakConnection,
+    /// The task that is making a connection. It is aborted once no caller waits for it.
+    connecting: Option<WeakShared<BoxFuture<'static, Result<Connection>>>>,
+    /// The task that ends once the responder's end of the latest connection has closed.
+    responder: Option<Shared<Task<()>>>,
 }
 
 impl Loopback {
     pub(crate) fn new(endpoint: &Endpoint) -> Self {
         Self {
             endpoint: endpoint.clone(),
-            connection: Mutex::default(),
+            entries: Mutex::default(),
         }
     }
 
-    /// The connection, through `home` if the region is tied to a device already.
-    pub(crate) async fn connect(
-        &self,
-        region: &SharedRegion,
-        home: Option<&DeviceInfo>,
-    ) -> Result<Connection> {
-        let mut known = self.connection.lock().await;
-        if let Some(connection) = known.upgrade().filter(|connection| !connection.is_closed()) {
-            return Ok(connection);
-        }
-        // Boxed, because it is large, and because accepting it shares the region in turn.
-        let made = Box::pin(self.make(region, home)).await;
-        let connection =
-            made.map_err(|error| error.context("cannot connect the owner to its region"))?;
-        *known = connection.downgrade();
-        Ok(connection)
-    }
-
-    /// Other hosts can reach the listener for the moment that it lives, so it accepts only the
-    /// request that carries a secret which never leaves this one.
-    async fn make(&self, region: &SharedRegion, home: Option<&DeviceInfo>) -> Result<Connection> {
-        let ip = match home.and_then(reachable_ip) {
-            Some(ip) => ip,
-            None => self.endpoint.local_ip()?,
-        };
-        let mut secret = [0; 16];
-        getrandom::fill(&mut secret).map_err(|error| {
-            Error::new(
-                ErrorKind::Other,
-                format!("the system gave no random bytes ({error})"),
-            )
-        })?;
-
-        let private = self.endpoint.private_twin()?;
-        let options = private.options().keep_alive(None);
-        let mut listener = private.listen((ip, 0)).await?;
-        let asking = options.clone().source(ip).private_data(secret);
-        let connecting = private.connect_with(listener.local_addr(), &asking);
-        let accepting = async {
-            while let Some(request) = listener.try_next().await? {
-                if request.private_data().starts_with(&secret) {
-                    return request.accept_with(&options).offer(region).await;
-                }
+    pub(crate) async fn connect(self: &Arc<Self>, region: &Arc<Exposure>) -> Result<Connection> {
+        let runtime = self.endpoint.runtime()?;
+        let connecting = {
+            let mut entries = self.entries.lock();
+            let entry = Entry::find(&mut entries, runtime.id());
+            if let Some(open) = entry.requester.upgrade().filter(|old| !old.is_closed()) {
+                return Ok(open);
             }
-            Err(explain::device_removed())
+            entry.connecting().unwrap_or_else(|| {
+                let (this, region) = (Arc::clone(self), Arc::clone(region));
+                let work = this.reconnect(region, runtime.clone(), entry.responder.clone());
+                let task = runtime.spawn(work).abort_on_drop();
+                let connecting = task.map(|joined| joined?).boxed().shared();
+                entry.connecting = connecting.downgrade();
+                connecting
+            })
         };
-        let (responder, requester) = try_join(accepting, connecting).await?;
-        // Not `responder.closed()`: with no keep-alive, a lost disconnect would keep it for ever.
+        connecting.await
+    }
+
+    /// Runs as a task, so that it goes on while its callers are not polled.
+    async fn reconnect(
+        self: Arc<Self>,
+        region: Arc<Exposure>,
+        runtime: Runtime,
+        old_responder: Option<Shared<Task<()>>>,
+    ) -> Result<Connection> {
+        let connected = async {
+            // Until the old responder has closed, it could still run an operation that failed.
+            if let Some(closing) = old_responder {
+                closing.await?;
+            }
+            let ip = match region.home().as_ref().and_then(reachable_ip) {
+                Some(ip) => ip,
+                None => self.endpoint.local_ip()?,
+            };
+            connect_to_self(&self.endpoint.private_twin()?, ip, &region).await
+        };
+        let connected = connected.await;
+
+        let mut entries = self.entries.lock();
+        let entry = Entry::find(&mut entries, runtime.id());
+        entry.connecting = None;
+        let (requester, responder) = connected?;
+        // With no keep-alive, the responder would never notice that a disconnect was lost.
         let ended = requester.ended();
-        tokio::spawn(async move {
+        let closing = runtime.spawn(async move {
             ended.await;
-            drop(responder);
+            drop(responder.close().await);
         });
+        (entry.requester, entry.responder) = (requester.downgrade(), Some(closing.shared()));
         Ok(requester)
     }
+}
+
+impl Entry {
+    /// Finds or adds the entry of a runtime, and forgets those of others that are not in use.
+    fn find(entries: &mut Vec<Self>, runtime: runtime::Id) -> &mut Self {
+        entries.retain(|entry| entry.runtime == runtime || entry.is_in_use());
+        let found = entries.iter().position(|entry| entry.runtime == runtime);
+        let at = found.unwrap_or_else(|| {
+            entries.push(Self {
+                runtime,
+                requester: WeakConnection::default(),
+                connecting: None,
+                responder: None,
+            });
+            entries.len() - 1
+        });
+        &mut entries[at]
+    }
+
+    fn connecting(&self) -> Option<Shared<BoxFuture<'static, Result<Connection>>>> {
+        self.connecting.as_ref()?.upgrade()
+    }
+
+    fn is_in_use(&self) -> bool {
+        let is_open = |responder: Shared<_>| responder.now_or_never().is_none();
+        self.connecting().is_some() || self.responder.clone().is_some_and(is_open)
+    }
+}
+
+/// Connects the device at `ip` to itself, and gives the requester's end and the responder's, which
+/// offers `region`. `private` is an endpoint that nothing else uses.
+///
+/// Other hosts can reach the listener for the moment that it lives. So it accepts only the request
+/// that carries a secret, which never leaves this host.
+pub(super) async fn connect_to_self(
+    private: &Endpoint,
+    ip: IpAddr,
+    region: &Arc<Exposure>,
+) -> Result<(Connection, Connection)> {
+    let mut secret = [0; 16];
+    getrandom::fill(&mut secret).map_err(|error| {
+        let message = format!("the system gave no random bytes ({error})");
+        Error::new(ErrorKind::Other, message)
+    })?;
+
+    let mut granting = private.options().keep_alive(None);
+    let asking = granting.clone().source(ip).private_data(secret);
+    granting.link.offer = Some(Arc::clone(region));
+    let mut listener = private.listen((ip, 0)).await?;
+    let connecting = private.connect_with(listener.local_addr(), &asking);
+    let accepting = async {
+        loop {
+            let request = listener.next_request().await?;
+            if request.private_data().starts_with(&secret) {
+                return request.accept_with(&granting).await;
+            }
+        }
+    };
+    // The responder is polled first, because its error names the cause of a rejection.
+    let (responder, requester) = try_join(accepting, connecting).await?;
+    Ok((requester, responder))
 }

@@ -69,8 +69,8 @@ impl SharedRegion {
     /// The owner's handle to the word at `offset`, with the methods that peers have.
     ///
     /// A CPU is not atomic with a device, so the handle works through a private connection from the
-    /// device to itself. All such handles of a region share one connection, which closes with the
-    /// last of them: keep the handle rather than making one for each operation.
+    /// device to itself. The handles that are made on one runtime share one connection, which closes
+    /// with the last of them: keep the handle rather than making one for each operation.
     ///
     /// A region that has not been shared yet is hereby tied to the device of
     /// [`Endpoint::local_ip`].
@@ -86,14 +86,14 @@ impl SharedRegion {
     ///
     /// # Cancel safety
     ///
-    /// Dropping the future abandons the private connection, if it was being made.
+    /// Dropping the future abandons the private connection, if it was being made and no other
+    /// call waits for it.
     pub async fn atomic_u64(&self, offset: usize) -> Result<RemoteAtomicU64> {
-        let home = self.exposure.home_of_word(offset)?;
-        self.loopback
-            .connect(self, home.as_ref())
-            .await?
-            .offered_region()?
-            .atomic_u64(offset)
+        self.exposure.check_atomic_word(offset)?;
+        let connected = self.loopback.connect(&self.exposure).await;
+        let connection =
+            connected.map_err(|error| error.context("cannot connect the owner to its region"))?;
+        connection.offered_region()?.atomic_u64(offset)
     }
 
     /// Takes the region from all peers, for good. Once this returns `Ok`, none can touch it.

@@ -6,5 +6,6 @@ pub(crate) mod error;
 pub(crate) mod mutex;
 pub(crate) mod once_map;
 pub(crate) mod panic;
+pub(crate) mod runtime;
 pub(crate) mod stats;
 pub(crate) mod verb;

@@ -44,13 +44,16 @@ impl Exposure {
         }
     }
 
-    /// Checks that atomics may use the word at `offset`, and gives the device that they must go
-    /// through, if the region is tied to one already.
-    pub(crate) fn home_of_word(&self, offset: usize) -> Result<Option<DeviceInfo>> {
+    /// Checks that atomics may use the word at `offset`.
+    pub(crate) fn check_atomic_word(&self, offset: usize) -> Result<()> {
         self.access.require(Access::ATOMIC)?;
-        let state = self.state.lock();
-        check_word(state.live_arena()?.memory().addr(), offset, self.len)?;
-        Ok(state.home.clone())
+        let memory = self.state.lock().live_arena()?;
+        check_word(memory.memory().addr(), offset, self.len)
+    }
+
+    /// The device that atomics must go through, if the region is tied to one.
+    pub(crate) fn home(&self) -> Option<DeviceInfo> {
+        self.state.lock().home.clone()
     }
 
     pub(crate) fn load_u64(&self, offset: usize) -> Result<u64> {

@@ -18,6 +18,7 @@ mod messages;
 mod negotiation;
 mod observability;
 mod regions;
+mod runtimes;
 mod settings;
 mod teardown;
 mod transfers;

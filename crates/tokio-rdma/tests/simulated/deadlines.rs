@@ -41,6 +41,53 @@ fn connecting_ends_after_ten_seconds_or_as_set() {
 }
 
 #[test]
+fn every_address_gets_its_chance_within_the_deadline() {
+    simulate(async |world| {
+        let (dead, live) = (world.network.host(), world.listener.local_addr());
+        dead.crash();
+        let dead = (dead.ip(), 1).into();
+        // Each silent address has 2 s to itself, or its share of the deadline.
+        for (silent, deadline, seconds) in [(1, 10, 2.0), (3, 10, 6.0), (9, 10, 9.0), (1, 1, 0.5)] {
+            let addrs = [vec![dead; silent], vec![live]].concat();
+            let options = Options::new().connect_timeout(deadline * SECOND);
+            let connecting = taking(
+                seconds..=seconds,
+                world.clients.connect_with(&addrs[..], &options),
+            );
+            let accepting = async { world.listener.next_request().await?.accept().await };
+            let (client, _server) = tokio::try_join!(connecting, accepting)?;
+            assert_eq!(
+                (client.peer_addr(), world.clients.connection_count()),
+                (live, 1)
+            );
+            client.close().await?;
+        }
+
+        let addrs = [dead, (live.ip(), 2).into()];
+        let failed = taking(10.0..=10.0, world.clients.connect(&addrs[..])).await;
+        assert_fails(
+            failed,
+            TimedOut,
+            &[&dead.to_string(), "nobody is listening"],
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn a_slow_first_address_keeps_its_whole_deadline() {
+    simulate(async |world| {
+        let addrs = [world.listener.local_addr(), (world.server.ip(), 2).into()];
+        let accepting = async {
+            let request = world.listener.next_request().await?;
+            sleep(9 * SECOND).await;
+            request.accept().await
+        };
+        tokio::try_join!(world.clients.connect(&addrs[..]), accepting).map(drop)
+    });
+}
+
+#[test]
 fn accepting_ends_at_its_deadline_unless_the_device_gives_up_first() {
     let hasty = Options::new().accept_timeout(2 * SECOND);
     for (seconds, options, kind) in [(2.0, hasty, TimedOut), (5.0, Options::new(), Unreachable)] {

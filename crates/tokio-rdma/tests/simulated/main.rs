@@ -8,6 +8,7 @@ mod deadlines;
 mod events;
 mod failures;
 mod fault_runs;
+mod handles;
 mod history;
 mod memory;
 mod ordering;

@@ -1,5 +1,6 @@
 //! The event channel, as a stream.
 
+use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
@@ -16,7 +17,6 @@ use crate::base::error::{Error, Result};
 /// The stream never ends, and waiting on it is cancel-safe. Events are read from the device and
 /// acknowledged whether or not it is polled. It holds no descriptor, so channels are cheap.
 /// Dropping it rejects the requests that it holds, and later ones.
-#[derive(Debug)]
 pub struct EventChannel {
     endpoint: Endpoint,
     sender: UnboundedSender<Event>,
@@ -44,6 +44,12 @@ impl EventChannel {
         let route = Route::new(self.endpoint.clone(), Some(self.sender.clone()));
         let raw = self.endpoint.0.provider.create_id(route.sink()).await;
         Ok(Id::new(raw.map_err(Error::from_device)?, route, None))
+    }
+}
+
+impl fmt::Debug for EventChannel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("EventChannel").finish_non_exhaustive()
     }
 }
 

@@ -1,16 +1,22 @@
 //! The active side's way from a name to a connection.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use futures::StreamExt;
-use tokio::net::{ToSocketAddrs, lookup_host};
-use tokio::time::timeout;
+use futures::stream::FuturesUnordered;
+use tokio::net::ToSocketAddrs;
 
+use super::resolve::{resolve, timed_out};
 use super::{EventChannel, EventKind};
 use crate::api::connection::Connection;
 use crate::api::endpoint::Endpoint;
 use crate::api::options::Options;
 use crate::base::error::{Error, ErrorKind, Result, explain};
+use crate::base::mutex::Mutex;
+
+/// How long an address that stays silent is tried alone, before the next is tried beside it.
+const HEAD_START: Duration = Duration::from_secs(2);
 
 pub(crate) async fn connect(
     endpoint: &Endpoint,
@@ -18,36 +24,48 @@ pub(crate) async fn connect(
     options: &Options,
 ) -> Result<Connection> {
     options.link.validate()?;
-    // Where a deadline finds it.
-    let (mut trying, mut waiting_for) = (None, "the name lookup: check the resolver");
-    let attempts = async {
-        let mut failure: Option<Error> = None;
-        for peer in look_up(addr).await? {
-            trying = Some(peer);
-            match connect_to(endpoint, peer, options, &mut waiting_for).await {
-                Ok(connection) => return Ok(connection),
-                Err(error) => {
-                    failure = Some(more_telling(failure, error.context(tried(Some(peer)))))
-                }
-            }
-        }
-        Err(failure.expect("a lookup gives at least one address"))
+    let runtime = endpoint
+        .runtime()
+        .map_err(|error| error.context("cannot connect"))?;
+    let began = runtime.now();
+    let time_left = || {
+        options
+            .connect_timeout
+            .saturating_sub(runtime.now() - began)
     };
-    timeout(options.connect_timeout, attempts)
-        .await
-        .unwrap_or_else(|_| {
-            let message = format!(
-                "timed out after {:?} (`Options::connect_timeout`) waiting for {waiting_for}",
-                options.connect_timeout
-            );
-            Err(Error::new(ErrorKind::TimedOut, message).context(tried(trying)))
-        })
+    let peers = resolve(endpoint, addr, options).await?;
+    let head_start = HEAD_START.min(time_left() / peers.len().try_into().unwrap_or(u32::MAX));
+
+    let attempts: Vec<_> = peers.into_iter().map(Attempt::new).collect();
+    let (mut untried, mut running) = (attempts.iter(), FuturesUnordered::new());
+    let mut failure = None;
+    loop {
+        running.extend(untried.next().map(|attempt| attempt.run(endpoint, options)));
+        let wait = match untried.len() {
+            0 => time_left(),
+            _ => time_left().min(head_start),
+        };
+        match runtime.timeout(wait, runtime.enter(running.next())).await? {
+            Some(Some(Ok(connection))) => return Ok(connection),
+            Some(Some(Err(error))) => failure = Some(more_telling(failure, error)),
+            Some(None) => return Err(failure.expect("a name has at least one address")),
+            None if untried.len() > 0 && !time_left().is_zero() => {}
+            None => return Err(deadline_passed(&attempts, failure, options)),
+        }
+    }
 }
 
-fn tried(peer: Option<SocketAddr>) -> String {
-    peer.map_or("cannot connect".into(), |peer| {
-        format!("cannot connect to {peer}")
-    })
+/// Says what the first address that is still silent waits for, and how another one failed.
+fn deadline_passed(attempts: &[Attempt], failure: Option<Error>, options: &Options) -> Error {
+    let (peer, waiting_for) = attempts
+        .iter()
+        .find_map(|attempt| Some((attempt.peer, (*attempt.waiting_for.lock())?)))
+        .expect("an attempt was running");
+    let other = failure
+        .map(|error| format!("; and {error}"))
+        .unwrap_or_default();
+    timed_out(options, &format!("{waiting_for}{other}"))
+        .context(format_args!("cannot connect to {peer}"))
 }
 
 /// Of the failures at two addresses of one name, the one that got further.
@@ -63,47 +81,47 @@ fn more_telling(earlier: Option<Error>, later: Error) -> Error {
         .unwrap_or(later)
 }
 
-/// At least one address.
-pub(crate) async fn look_up(addr: impl ToSocketAddrs) -> Result<Vec<SocketAddr>> {
-    let found = lookup_host(addr).await.map_err(|os| {
-        let kind = match os.kind() {
-            std::io::ErrorKind::InvalidInput => ErrorKind::InvalidInput,
-            _ => ErrorKind::Unreachable,
-        };
-        let message = format!(
-            "cannot look the address up ({os}): write it as HOST:PORT, with a host that resolves"
-        );
-        Error::new(kind, message).with_source(os)
-    })?;
-    let found: Vec<_> = found.collect();
-    match found.is_empty() {
-        true => Err(Error::invalid_input("the name has no address")),
-        false => Ok(found),
-    }
+/// The handshake with one address.
+struct Attempt {
+    peer: SocketAddr,
+    /// The step that it is at, in the words of a timeout's error. `None` once it has ended.
+    waiting_for: Mutex<Option<&'static str>>,
 }
 
-async fn connect_to(
-    endpoint: &Endpoint,
-    peer: SocketAddr,
-    options: &Options,
-    waiting_for: &mut &str,
-) -> Result<Connection> {
-    *waiting_for = "a path to the peer: check that its host is up and on this fabric";
-    let mut events = EventChannel::new(endpoint);
-    let mut id = events.create_id().await?;
-    id.resolve_addr(peer, options).await?;
-    while let Some(event) = events.next().await {
-        match event.into_kind() {
-            EventKind::AddrResolved => id.resolve_route(options).await?,
-            EventKind::RouteResolved => break,
-            EventKind::DeviceRemoval => return Err(explain::device_removed()),
-            other => other.error().cloned().map_or(Ok(()), Err)?,
+impl Attempt {
+    fn new(peer: SocketAddr) -> Self {
+        let first = "a path to the peer: check that its host is up and on this fabric";
+        Self {
+            peer,
+            waiting_for: Mutex::new(Some(first)),
         }
     }
-    id.route().leave_channel();
-    *waiting_for = "the local device to set the connection up";
-    id.connect(options).await?;
-    *waiting_for = "the peer's answer: check that its host is up and on this fabric, and that its \
-                    program accepts requests";
-    id.established().await
+
+    async fn run(&self, endpoint: &Endpoint, options: &Options) -> Result<Connection> {
+        let result = self.handshake(endpoint, options).await;
+        *self.waiting_for.lock() = None;
+        result.map_err(|error| error.context(format_args!("cannot connect to {}", self.peer)))
+    }
+
+    async fn handshake(&self, endpoint: &Endpoint, options: &Options) -> Result<Connection> {
+        let mut events = EventChannel::new(endpoint);
+        let mut id = events.create_id().await?;
+        id.resolve_addr(self.peer, options).await?;
+        while let Some(event) = events.next().await {
+            match event.into_kind() {
+                EventKind::AddrResolved => id.resolve_route(options).await?,
+                EventKind::RouteResolved => break,
+                EventKind::DeviceRemoval => return Err(explain::device_removed()),
+                other => other.error().cloned().map_or(Ok(()), Err)?,
+            }
+        }
+        id.route().leave_channel();
+        *self.waiting_for.lock() = Some("the local device to set the connection up");
+        id.connect(options).await?;
+        *self.waiting_for.lock() = Some(
+            "the peer's answer: check that its host is up and on this fabric, and that its program \
+             accepts requests",
+        );
+        id.established().await
+    }
 }

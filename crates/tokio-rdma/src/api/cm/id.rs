@@ -1,5 +1,6 @@
 //! One end of a connection, or a listener, step by step.
 
+use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -12,6 +13,7 @@ use crate::api::connection::Connection;
 use crate::api::device::Device;
 use crate::api::options::Options;
 use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::runtime::Runtime;
 use crate::link::{Depths, Handshake, check_private_data};
 
 /// An `rdma_cm_id`. Each method starts a step, whose end is an event on the id's channel.
@@ -23,18 +25,17 @@ use crate::link::{Depths, Handshake, check_private_data};
 ///
 /// A step whose future is dropped may or may not have started, so drop the id too. The exception is
 /// [`established`](Self::established), which can be called again.
-#[derive(Debug)]
 pub struct Id(Box<Parts>);
 
-#[derive(Debug)]
 struct Parts {
-    /// Before `raw`, so that the queue pair goes before the id.
-    handshake: Option<Handshake>,
+    /// With the runtime that the connection will belong to. It is declared before `raw`, so that
+    /// the queue pair is destroyed before the id.
+    handshake: Option<(Handshake, Runtime)>,
     raw: Arc<dyn CmId>,
     route: Arc<Route>,
     incoming: Option<Incoming>,
     /// `connect` or `accept` has been called.
-    has_spoken: bool,
+    has_begun: bool,
 }
 
 /// What an id that came with a request has.
@@ -60,7 +61,7 @@ impl Id {
             raw,
             route,
             incoming,
-            has_spoken: false,
+            has_begun: false,
         }))
     }
 
@@ -174,7 +175,7 @@ impl Id {
                 "this id came with a request: accept or reject it",
             ));
         }
-        self.speak(options).await
+        self.begin_handshake(options).await
     }
 
     /// Makes the queue pair, posts its receives and accepts the request that the id came with. The
@@ -185,25 +186,26 @@ impl Id {
     /// See [cancel safety](Self#cancel-safety).
     pub async fn accept(&mut self, options: &Options) -> Result<()> {
         self.require_request()?;
-        self.speak(options)
+        self.begin_handshake(options)
             .await
             .inspect_err(|error| reject_for(&*self.0.raw, error))
     }
 
-    async fn speak(&mut self, options: &Options) -> Result<()> {
+    async fn begin_handshake(&mut self, options: &Options) -> Result<()> {
         let Parts {
             raw,
             route,
             incoming,
             handshake,
-            has_spoken,
+            has_begun,
         } = &mut *self.0;
-        if *has_spoken {
+        if *has_begun {
             return Err(Error::invalid_input(
                 "an id makes one handshake: take a new id",
             ));
         }
-        *has_spoken = true;
+        let runtime = route.endpoint.runtime()?;
+        *has_begun = true;
         let request = incoming.as_ref().map(|incoming| &incoming.greeting);
         let begun = Handshake::begin(
             &route.endpoint.0.links,
@@ -212,7 +214,7 @@ impl Id {
             &options.link,
             request,
         );
-        *handshake = Some(begun.await?);
+        *handshake = Some((runtime.enter(begun).await?, runtime));
         Ok(())
     }
 
@@ -227,7 +229,7 @@ impl Id {
 
     fn require_request(&self) -> Result<()> {
         match self.0.incoming {
-            Some(_) if !self.0.has_spoken => Ok(()),
+            Some(_) if !self.0.has_begun => Ok(()),
             _ => Err(Error::invalid_input(
                 "this id has no request that waits for an answer",
             )),
@@ -240,17 +242,19 @@ impl Id {
     ///
     /// See [cancel safety](Self#cancel-safety).
     pub async fn established(&mut self) -> Result<Connection> {
-        let Some(handshake) = &mut self.0.handshake else {
+        let Some((handshake, _)) = &mut self.0.handshake else {
             return Err(Error::invalid_input(
                 "no handshake is under way: connect or accept first",
             ));
         };
         let greeting = handshake.wait().await;
-        let handshake = self.0.handshake.take().expect("it was there a moment ago");
+        let (handshake, runtime) = self.0.handshake.take().expect("it was there a moment ago");
         if let Some(incoming) = &mut self.0.incoming {
             incoming.permit = None;
         }
-        handshake.finish(greeting).map(Connection::new)
+        runtime.check()?;
+        let link = runtime.within(|| handshake.finish(greeting))?;
+        Ok(Connection::new(link, runtime))
     }
 
     /// Disconnects at once, which fails all that is pending. The event is `Disconnected`.
@@ -261,6 +265,16 @@ impl Id {
     pub async fn disconnect(&self) -> Result<()> {
         self.0.route.end_locally();
         done(self.0.raw.disconnect()).await
+    }
+}
+
+impl fmt::Debug for Id {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Id")
+            .field("key", &self.key())
+            .field("local_addr", &self.local_addr())
+            .field("peer_addr", &self.peer_addr())
+            .finish()
     }
 }
 

@@ -35,9 +35,15 @@ mod channel;
 mod connect;
 mod event;
 mod id;
+mod resolve;
 mod route;
 
 pub use channel::EventChannel;
-pub(crate) use connect::{connect, look_up};
+pub(crate) use connect::connect;
 pub use event::{Event, EventKind, IdKey};
 pub use id::Id;
+#[allow(
+    unused_imports,
+    reason = "the named objects are about to use `resolve`"
+)]
+pub(crate) use resolve::{look_up, resolve};

@@ -17,6 +17,7 @@ use crate::api::device::Device;
 use crate::api::remote::{Batch, RemoteRegion};
 use crate::api::shared_region::SharedRegion;
 use crate::base::error::{Error, Outcome, Result};
+use crate::base::runtime::Runtime;
 use crate::base::stats::Stats;
 use crate::link::{Depths, Established};
 use crate::memory::{Buffer, Descriptor};
@@ -35,6 +36,7 @@ pub struct Connection(pub(crate) Arc<Inner>);
 pub(crate) struct Inner {
     pub(crate) link: Established,
     device: Device,
+    runtime: Runtime,
     jitter_count: AtomicU64,
 }
 
@@ -43,12 +45,18 @@ pub(crate) struct Inner {
 pub(crate) struct WeakConnection(Weak<Inner>);
 
 impl Connection {
-    pub(crate) fn new(link: Established) -> Self {
+    pub(crate) fn new(link: Established, runtime: Runtime) -> Self {
         Self(Arc::new(Inner {
             device: Device(Arc::clone(link.pd.raw_device())),
+            runtime,
             jitter_count: AtomicU64::new(0),
             link,
         }))
+    }
+
+    /// The runtime that drives it, which is where its tasks and timers go.
+    pub(crate) fn runtime(&self) -> &Runtime {
+        &self.0.runtime
     }
 
     /// This end's address.

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use tokio::runtime::Handle;
 use tokio_rdma_device::Provider;
 
 use super::{Endpoint, Fabric};
@@ -15,6 +16,7 @@ use crate::queue::Polling;
 pub struct Builder {
     pub(super) fabric: Option<Fabric>,
     pub(super) provider: Option<Arc<dyn Provider>>,
+    pub(super) runtime: Option<Handle>,
     pub(super) options: Options,
     pub(super) polling: Polling,
     pub(super) shards: Option<usize>,
@@ -27,6 +29,7 @@ impl Builder {
         Self {
             fabric: None,
             provider: None,
+            runtime: None,
             options: Options::new(),
             polling: Polling::default(),
             shards: None,
@@ -39,6 +42,33 @@ impl Builder {
     pub fn fabric(self, fabric: Fabric) -> Self {
         Self {
             fabric: Some(fabric),
+            ..self
+        }
+    }
+
+    /// The runtime that runs the tasks and timers of all its connections, whoever makes them. It
+    /// needs its I/O and time drivers on.
+    ///
+    /// By default each connection belongs to the runtime on which it is made. A call from a plain
+    /// thread uses the runtime on which the endpoint was built or first used.
+    ///
+    /// ```
+    /// # use tokio_rdma::{Access, Endpoint, Fabric};
+    /// let background = tokio::runtime::Runtime::new()?;
+    /// let endpoint = Endpoint::builder()
+    ///     .fabric(Fabric::Soft)
+    ///     .runtime(background.handle().clone())
+    ///     .build()?;
+    ///
+    /// // Any executor can now await the endpoint and its handles, even one with no timers.
+    /// let executor = tokio::runtime::Builder::new_current_thread().build()?;
+    /// let word = executor.block_on(endpoint.share(8, Access::ATOMIC)?.atomic_u64(0))?;
+    /// assert_eq!(executor.block_on(word.fetch_add(1))?, 0);
+    /// # Ok::<(), std::io::Error>(())
+    /// ```
+    pub fn runtime(self, runtime: Handle) -> Self {
+        Self {
+            runtime: Some(runtime),
             ..self
         }
     }
@@ -109,6 +139,6 @@ impl Builder {
             Some(provider) => (Fabric::Soft, provider),
             None => Fabric::open(self.fabric)?,
         };
-        Ok(Endpoint::assemble(self, fabric, provider))
+        Endpoint::assemble(self, fabric, provider)
     }
 }

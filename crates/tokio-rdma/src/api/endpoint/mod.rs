@@ -2,16 +2,19 @@
 
 mod builder;
 mod fabric;
+mod runtimes;
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, OnceLock};
 
+use futures::FutureExt;
 use tokio::net::ToSocketAddrs;
 use tokio_rdma_device::Provider;
 
 pub use self::builder::Builder;
 pub use self::fabric::Fabric;
+use self::runtimes::Runtimes;
 use crate::api::cm;
 use crate::api::connection::Connection;
 use crate::api::device::Device;
@@ -20,6 +23,7 @@ use crate::api::options::Options;
 use crate::api::shared_region::SharedRegion;
 use crate::base::capability::require_atomics;
 use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::runtime::Runtime;
 use crate::base::stats::Stats;
 use crate::link::{LinkContext, Quota};
 use crate::memory::{Access, Buffer, BufferError, Domain, Pools, RegisteredMemory};
@@ -28,7 +32,9 @@ use crate::queue::{Polling, Shards};
 /// This process's place on a fabric: it connects, listens, and shares memory.
 ///
 /// Clones are the same endpoint. Its connections and listeners outlive it. Each connection is
-/// driven by the Tokio runtime on which it was made, which needs its I/O and time drivers on.
+/// driven by the Tokio runtime on which it was made, or by the one that [`Builder::runtime`] names.
+/// That runtime needs its I/O and time drivers on. The methods of an endpoint and of all its handles
+/// can be awaited on any runtime, or on a plain thread.
 #[derive(Clone)]
 pub struct Endpoint(pub(crate) Arc<Inner>);
 
@@ -42,6 +48,7 @@ pub(crate) struct Inner {
     fabric: Fabric,
     polling: Polling,
     pools: Pools,
+    runtimes: Runtimes,
 }
 
 impl Endpoint {
@@ -58,8 +65,9 @@ impl Endpoint {
         Builder::new()
     }
 
-    fn assemble(settings: Builder, fabric: Fabric, provider: Arc<dyn Provider>) -> Self {
+    fn assemble(settings: Builder, fabric: Fabric, provider: Arc<dyn Provider>) -> Result<Self> {
         let Builder {
+            runtime,
             options,
             polling,
             shards,
@@ -67,7 +75,7 @@ impl Endpoint {
             max_pending_requests,
             ..
         } = settings;
-        Self(Arc::new(Inner {
+        Ok(Self(Arc::new(Inner {
             provider,
             options,
             links: LinkContext {
@@ -85,7 +93,8 @@ impl Endpoint {
             fabric,
             polling,
             pools: Pools::private(),
-        }))
+            runtimes: Runtimes::new(runtime, fabric == Fabric::Verbs)?,
+        })))
     }
 
     /// An endpoint on the same devices that shares no domain, limit or setting of connections.
@@ -95,6 +104,17 @@ impl Endpoint {
             .polling(self.0.polling)
             .shards(1)
             .build()
+    }
+
+    /// The runtime that a connection would belong to if the caller made one now.
+    pub(crate) fn runtime(&self) -> Result<Runtime> {
+        self.0.runtimes.choose()
+    }
+
+    /// The runtime that [`Builder::runtime`] names.
+    #[allow(dead_code, reason = "the named objects are about to use it")]
+    pub(crate) fn named_runtime(&self) -> Option<&Runtime> {
+        self.0.runtimes.named.as_ref()
     }
 
     /// The fabric that it is on, which is never [`Fabric::Auto`].
@@ -126,6 +146,9 @@ impl Endpoint {
 
     /// Connects to the first of `addr`'s addresses that accepts, within 10 s by default.
     ///
+    /// The addresses are tried in order. One that stays silent for 2 s, or for its share of the
+    /// deadline if that is less, no longer holds up the next, though it may still answer first.
+    ///
     /// On verbs a loopback address cannot work, and the error says which address to use.
     ///
     /// # Cancel safety
@@ -156,6 +179,7 @@ impl Endpoint {
     ///
     /// Dropping the future releases the port.
     pub async fn listen(&self, addr: impl ToSocketAddrs) -> Result<Listener> {
+        self.0.runtimes.note_caller();
         Listener::bind(self, addr).await
     }
 
@@ -172,22 +196,20 @@ impl Endpoint {
     /// A region made of a `Vec`, a boxed slice, a mapping or the like, in place and as it is.
     ///
     /// [`SharedRegion::take_owner`] gives the value back, and so does a failure here.
-    pub fn share_owned<T>(
-        &self,
-        mut owner: T,
-        access: Access,
-    ) -> Result<SharedRegion, BufferError<T>>
+    pub fn share_owned<T>(&self, owner: T, access: Access) -> Result<SharedRegion, BufferError<T>>
     where
         T: AsMut<[u8]> + Send + 'static,
     {
-        match self.check_region(owner.as_mut().len(), access) {
-            Ok(()) => Ok(SharedRegion::new(
-                self,
-                RegisteredMemory::from_owner(owner, access.to_device()),
-                access,
-            )),
-            Err(error) => Err(BufferError::new(error, owner)),
-        }
+        // `as_mut` is called only once, because a second call could give other bytes.
+        let memory = RegisteredMemory::from_owner(owner, access.to_device());
+        let Err(error) = self.check_region(memory.memory().len(), access) else {
+            return Ok(SharedRegion::new(self, memory, access));
+        };
+        let owner = memory.into_owner().now_or_never().and_then(Result::ok);
+        Err(BufferError::new(
+            error,
+            owner.expect("no device has seen the memory"),
+        ))
     }
 
     fn check_region(&self, len: usize, access: Access) -> Result<()> {

@@ -31,12 +31,12 @@ pub(crate) fn closed() -> Error {
     Error::new(ErrorKind::Closed, "this end closed the connection").into_orderly_end()
 }
 
-/// The cause of a connection whose tasks have been dropped.
+/// The cause of a connection, or of a wait, whose tasks were dropped with their runtime.
 pub(crate) fn runtime_gone() -> Error {
     Error::new(
         ErrorKind::Closed,
         "the Tokio runtime on which the connection was made has shut down: keep it alive for as \
-         long as the connection",
+         long as the connection, or name one that lives longer with `Builder::runtime`",
     )
 }
 

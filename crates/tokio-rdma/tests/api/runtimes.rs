@@ -1,0 +1,198 @@
+//! Callers on plain threads and on other runtimes, and runtimes that stand still, lack a driver or
+//! have gone.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker};
+use std::thread::{self, Thread};
+use std::time::Duration;
+
+use futures::future::try_join;
+use futures::{FutureExt, StreamExt};
+use tokio::runtime::{self, Runtime};
+use tokio_rdma::cm::{EventChannel, EventKind};
+use tokio_rdma::{Access, Endpoint, Fabric, Options, Result};
+
+use crate::support::*;
+
+/// An executor that knows nothing of Tokio.
+fn block_on<F: IntoFuture>(future: F) -> F::Output {
+    struct Unpark(Thread);
+    impl Wake for Unpark {
+        fn wake(self: Arc<Self>) {
+            self.0.unpark();
+        }
+    }
+    let waker = Waker::from(Arc::new(Unpark(thread::current())));
+    let mut future = pin!(future.into_future());
+    loop {
+        match future.as_mut().poll(&mut Context::from_waker(&waker)) {
+            Poll::Ready(output) => return output,
+            Poll::Pending => thread::park(),
+        }
+    }
+}
+
+fn endpoint_on(runtime: &Runtime) -> Endpoint {
+    builder().runtime(runtime.handle().clone()).build().unwrap()
+}
+
+/// Calls every async method of the endpoint and its handles, with a timeout and a rejection.
+async fn use_everything(endpoint: &Endpoint) -> Result<()> {
+    // A name is looked up on a blocking pool.
+    drop(endpoint.listen("localhost:0").await);
+    drop(endpoint.connect("localhost:1").await.unwrap_err());
+
+    let mut listener = listen(endpoint).await?;
+    let (addr, options) = (listener.local_addr(), Options::new().receive_pool(2, 64));
+    let region = endpoint.share_owned(vec![0u8; 64], all_rights())?;
+    let (client, server) = try_join(endpoint.connect_with(addr, &options), async {
+        let request = listener.next_request().await?;
+        request.accept_with(&options).offer(&region).await
+    })
+    .await?;
+    let (theirs, mine) = (client.offered_region()?, region.atomic_u64(0).await?);
+    theirs.atomic_u64(0)?.fetch_add(1).await?;
+    assert_eq!(mine.swap(7).await?, 1);
+    theirs.write_slice(8, b"written").await?;
+    client.register(&mut client.buffer(100_000)?).await?;
+    client.send_slice(b"sent").await?;
+    assert_eq!(&server.recv().await?[..], b"sent");
+    client.share(&endpoint.share(8, Access::READ)?).await?;
+    assert_eq!(&region.take_owner::<Vec<u8>>().await?[8..15], b"written");
+    client.close().await?;
+    assert_eq!(server.closed().await.kind(), Disconnected);
+
+    let mut events = EventChannel::new(endpoint);
+    let mut id = events.create_id().await?;
+    id.resolve_addr(addr, &options).await?;
+    events.next().await;
+    id.resolve_route(&options).await?;
+    events.next().await;
+    id.connect(&options).await?;
+    listener.next_request().await?.reject(b"no").await?;
+    assert!(matches!(
+        events.next().await.unwrap().kind(),
+        EventKind::Rejected(_)
+    ));
+    assert_fails(id.established().await, Rejected, &["no"]);
+
+    let hasty = options.connect_timeout(Duration::from_millis(50));
+    assert_fails(
+        endpoint.connect_with(addr, &hasty).await,
+        TimedOut,
+        &["50ms"],
+    );
+    Ok(())
+}
+
+#[test]
+fn everything_works_from_a_plain_thread_and_from_a_runtime_without_drivers() {
+    within(DEADLINE, || {
+        let home = multi_thread();
+        let bare = runtime::Builder::new_current_thread().build().unwrap();
+        bare.block_on(use_everything(&endpoint_on(&home))).unwrap();
+
+        let built_there = home.block_on(async { endpoint() });
+        let used_there = endpoint();
+        home.block_on(listen(&used_there)).unwrap();
+        for endpoint in [endpoint_on(&home), built_there, used_there] {
+            block_on(use_everything(&endpoint)).unwrap();
+        }
+    });
+}
+
+#[test]
+fn with_no_runtime_at_all_listening_works_and_connecting_names_the_setting() {
+    within(DEADLINE, || {
+        let endpoint = endpoint();
+        let addr = block_on(listen(&endpoint)).unwrap().local_addr();
+        let region = endpoint.share(8, Access::ATOMIC).unwrap();
+        assert_fails(
+            block_on(endpoint.connect(addr)),
+            InvalidInput,
+            &["Builder::runtime"],
+        );
+        assert_fails(
+            block_on(region.atomic_u64(0)),
+            InvalidInput,
+            &["Builder::runtime"],
+        );
+    });
+}
+
+#[test]
+fn a_missing_driver_is_named() {
+    within(DEADLINE, || {
+        let lacking_timers = runtime::Builder::new_current_thread()
+            .enable_io()
+            .build()
+            .unwrap();
+        let named = builder().runtime(lacking_timers.handle().clone()).build();
+        assert_fails(named, InvalidInput, &["enable_time"]);
+        let connecting = lacking_timers
+            .block_on(async { endpoint().share(8, Access::ATOMIC)?.atomic_u64(0).await });
+        assert_fails(connecting, InvalidInput, &["enable_time"]);
+
+        let lacking_io = runtime::Builder::new_current_thread()
+            .enable_time()
+            .build()
+            .unwrap();
+        let connected =
+            lacking_io.block_on(async { endpoint().share(8, Access::ATOMIC)?.atomic_u64(0).await });
+        match fabric() {
+            Fabric::Soft => drop(connected.unwrap()),
+            _ => drop(assert_fails(connected, InvalidInput, &["enable_io"])),
+        }
+    });
+}
+
+#[test]
+fn once_the_runtime_has_gone_waits_end_and_calls_fail_at_once() {
+    within(DEADLINE, || {
+        let (doomed, survivor) = (multi_thread(), multi_thread());
+        let (endpoint, healthy) = (endpoint_on(&doomed), endpoint_on(&survivor));
+        let mut listener = block_on(listen(&endpoint)).unwrap();
+        let (addr, patient) = (
+            listener.local_addr(),
+            Options::new().connect_timeout(Duration::MAX),
+        );
+        let mut waiting = pin!(endpoint.connect_with(addr, &patient));
+        let _unanswered = block_on(async {
+            tokio::select! {
+                early = &mut waiting => panic!("{early:?}"),
+                request = listener.next_request() => request,
+            }
+        });
+        drop(doomed);
+
+        let gone = ["runtime", "shut down"];
+        assert_fails(block_on(waiting), Closed, &gone);
+        assert_fails(
+            endpoint.connect(addr).now_or_never().unwrap(),
+            Closed,
+            &gone,
+        );
+        let region = endpoint.share(8, Access::ATOMIC).unwrap();
+        assert_fails(region.atomic_u64(0).now_or_never().unwrap(), Closed, &gone);
+        let (client, server) = block_on(handshake(&healthy, &patient, &mut listener, &patient));
+        assert_fails(server, Closed, &gone);
+        assert_fails(client, Rejected, &[]);
+    });
+}
+
+#[test]
+fn a_runtime_that_stands_still_holds_up_no_other() {
+    within(DEADLINE, || {
+        let (main, side) = (multi_thread(), current_thread());
+        let region = endpoint().share(8, Access::ATOMIC).unwrap();
+        let _made_there = side.block_on(region.atomic_u64(0)).unwrap();
+        let word = main.block_on(region.atomic_u64(0)).unwrap();
+        assert_eq!(main.block_on(word.fetch_add(1)).unwrap(), 0);
+
+        // A connection belongs to the named runtime, wherever it is made.
+        let region = endpoint_on(&main).share(8, Access::ATOMIC).unwrap();
+        let word = side.block_on(region.atomic_u64(0)).unwrap();
+        assert_eq!(block_on(word.fetch_add(1)).unwrap(), 0);
+    });
+}
