@@ -1,6 +1,7 @@
 //! Where devices differ. Everything else must be the same on all of them.
 
-use tokio_rdma_device::{DeviceInfo, Engine, Status};
+use test_support::device::Rig;
+use tokio_rdma_device::{Engine, Status};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Behaviour {
@@ -44,11 +45,12 @@ const CARD: Behaviour = Behaviour {
 };
 
 impl Behaviour {
-    pub fn of(device: &DeviceInfo, through_verbs: bool) -> Self {
-        match (through_verbs, device.engine) {
-            (false, _) => SOFTWARE,
-            (true, Engine::Hardware) => CARD,
-            (true, _) => SOFT_ROCE,
+    pub fn of(rig: &Rig) -> Self {
+        let through_verbs = test_support::fabric::<String>() == "verbs";
+        match rig.device.info().engine {
+            Engine::Hardware => CARD,
+            Engine::Software if through_verbs => SOFT_ROCE,
+            Engine::Software | Engine::Simulated => SOFTWARE,
         }
     }
 }

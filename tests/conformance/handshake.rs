@@ -1,9 +1,7 @@
 //! The connection manager: events, depths, private data and refusals.
 
+use test_support::device::{Id, Pair, QUIET, Rig, Work, depths, padded, params};
 use tokio_rdma_device::{CmEvent, ConnectParams, ErrorKind, Status};
-
-use crate::end::{End, Work};
-use crate::rig::{Pair, QUIET, Rig, depths, params};
 
 cases!(
     both_ends_know_their_addresses_and_device,
@@ -27,18 +25,12 @@ fn with_data(private_data: &[u8]) -> ConnectParams {
     }
 }
 
-fn padded(data: &[u8], len: usize) -> Vec<u8> {
-    let mut data = data.to_vec();
-    data.resize(len, 0);
-    data
-}
-
 async fn both_ends_know_their_addresses_and_device(rig: Rig) {
-    let (listener, addr) = rig.listen().await;
+    let (mut listener, addr) = rig.listen().await;
     assert_eq!(addr.ip(), rig.ip);
     assert_ne!(addr.port(), 0);
     let client = rig.dial(addr, params(4, 4)).await;
-    let Pair { client, server, .. } = Pair::accept(listener, client, params(4, 4)).await;
+    let Pair { client, server, .. } = rig.establish(&mut listener, client, params(4, 4)).await;
     let (client, server) = (&client.id.cm, &server.id.cm);
     assert_eq!(client.peer_addr(), Some(addr));
     assert_eq!(server.local_addr(), Some(addr));
@@ -57,9 +49,7 @@ async fn the_reply_overwrites_the_depths_that_were_asked(rig: Rig) {
     assert_eq!(pair.reply.depths, depths(16, 16));
 
     // The client offered to serve nothing, and is made to.
-    let Pair {
-        client, mut server, ..
-    } = rig.pair_with(params(2, 0), params(4, 2)).await;
+    let (client, mut server) = rig.pair_with(params(2, 0), params(4, 2)).await.ends();
     let (word, prior) = (client.shared(&[0; 8]).await, server.private(&[0; 8]).await);
     let add = Work::add(word.remote(0), 3, prior.whole());
     assert_eq!((server.run(add).await, word.word(0)), (Status::SUCCESS, 3));
@@ -70,7 +60,7 @@ async fn depths_beyond_the_device_are_refused(rig: Rig) {
     let (initiator, responder) = (info.max_initiator_depth, info.max_responder_resources);
     let (_listener, addr) = rig.listen().await;
     for too_deep in [params(initiator + 1, 1), params(1, responder + 1)] {
-        let client = End::new(rig.route_to(addr).await).await;
+        let client = rig.end(rig.route_to(addr).await).await;
         let error = client.id.cm.connect(too_deep).await.unwrap_err();
         assert_eq!(error.kind, ErrorKind::InvalidInput, "{error}");
     }
@@ -100,7 +90,7 @@ async fn private_data_over_the_limit_is_refused(rig: Rig) {
     let (mut listener, addr) = rig.listen().await;
     // 260 is 4 to an 8-bit length.
     for len in [57, 260] {
-        let client = End::new(rig.route_to(addr).await).await;
+        let client = rig.end(rig.route_to(addr).await).await;
         let error = client
             .id
             .cm
@@ -111,7 +101,7 @@ async fn private_data_over_the_limit_is_refused(rig: Rig) {
     }
 
     let mut client = rig.dial(addr, params(4, 4)).await;
-    let server = End::new(listener.request().await.0).await;
+    let server = rig.end(listener.request().await.0).await;
     let error = server.id.cm.accept(with_data(&[1; 197])).await.unwrap_err();
     assert_eq!(error.kind, ErrorKind::InvalidInput, "{error}");
     drop(server);
@@ -151,7 +141,7 @@ async fn a_waiting_request_holds_up_no_other(rig: Rig) {
     let mut first = rig.dial(addr, with_data(b"1")).await;
     let _waiting = listener.request().await;
     let second = rig.dial(addr, with_data(b"2")).await;
-    let pair = Pair::accept(listener, second, params(4, 4)).await;
+    let pair = rig.establish(&mut listener, second, params(4, 4)).await;
     assert_eq!(pair.request.private_data[0], b'2');
     let event = first.id.event_within(QUIET).await;
     assert!(!matches!(event, Some(CmEvent::Established { .. })));
@@ -159,7 +149,7 @@ async fn a_waiting_request_holds_up_no_other(rig: Rig) {
 
 async fn a_port_takes_one_listener_at_a_time(rig: Rig) {
     let (_listener, addr) = rig.listen().await;
-    let second = rig.id().await;
+    let second = Id::new(&*rig.server).await;
     let listen = async {
         second.cm.bind(addr).await?;
         second.cm.listen().await

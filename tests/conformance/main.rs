@@ -9,22 +9,21 @@ macro_rules! cases {
         mod $case {
             #[test]
             fn on_the_fabric() {
-                crate::rig::on_the_fabric(super::$case);
+                crate::fabrics::on_the_fabric(super::$case);
             }
 
             #[test]
             fn in_memory() {
-                crate::rig::in_memory(super::$case);
+                crate::fabrics::in_memory(super::$case);
             }
         }
     )*};
 }
 
 mod differences;
-mod end;
+mod fabrics;
 mod handshake;
 mod operations;
 mod protection;
 mod queues;
-mod rig;
 mod teardown;

@@ -1,9 +1,7 @@
 //! Each kind of request, when all goes well.
 
+use test_support::device::{Rig, SIZES, Work, pattern};
 use tokio_rdma_device::{Opcode, Segment, SendFlags, Status};
-
-use crate::end::{SIZES, Work, pattern};
-use crate::rig::{Pair, Rig};
 
 cases!(
     fetch_add_gives_the_prior_value_in_host_order,
@@ -21,11 +19,7 @@ cases!(
 const START: u64 = 0x0102_0304_0506_07F8;
 
 async fn fetch_add_gives_the_prior_value_in_host_order(rig: Rig) {
-    let Pair {
-        mut client,
-        mut server,
-        ..
-    } = rig.pair().await;
+    let (mut client, mut server) = rig.connect().await;
     for reverse in [false, true] {
         if reverse {
             (client, server) = (server, client);
@@ -49,9 +43,7 @@ async fn fetch_add_gives_the_prior_value_in_host_order(rig: Rig) {
 
 async fn compare_swap_succeeds_whether_or_not_it_swaps(rig: Rig) {
     const NEW: u64 = 0xA0B0_C0D0_E0F0_0011;
-    let Pair {
-        mut client, server, ..
-    } = rig.pair().await;
+    let (mut client, server) = rig.connect().await;
     let word = server.shared(&START.to_ne_bytes()).await;
     let prior = client.private(&[0; 8]).await;
     for (expected, after) in [(START.swap_bytes(), START), (START, NEW)] {
@@ -62,9 +54,7 @@ async fn compare_swap_succeeds_whether_or_not_it_swaps(rig: Rig) {
 }
 
 async fn write_and_read_move_exactly_their_bytes(rig: Rig) {
-    let Pair {
-        mut client, server, ..
-    } = rig.pair().await;
+    let (mut client, server) = rig.connect().await;
     for len in [1, 13, 4097, 300_001] {
         let data = pattern(len as usize);
         let framed = [&[0; 3][..], &data, &[0; 5]].concat();
@@ -83,11 +73,7 @@ async fn write_and_read_move_exactly_their_bytes(rig: Rig) {
 
 async fn sends_fill_receives_in_order(rig: Rig) {
     const ROOM: u32 = 10_000;
-    let Pair {
-        mut client,
-        mut server,
-        ..
-    } = rig.pair().await;
+    let (mut client, mut server) = rig.connect().await;
     let data = pattern(ROOM as usize);
     let source = client.private(&data).await;
     let inbox = server.private(&[0; 3 * ROOM as usize]).await;
@@ -112,11 +98,7 @@ async fn sends_fill_receives_in_order(rig: Rig) {
 }
 
 async fn immediate_data_arrives_in_host_order(rig: Rig) {
-    let Pair {
-        mut client,
-        mut server,
-        ..
-    } = rig.pair().await;
+    let (mut client, mut server) = rig.connect().await;
     let source = client.private(b"hello").await;
     let (inbox, region) = (server.private(&[0; 5]).await, server.shared(&[0; 5]).await);
     let (remote, immediate) = (region.remote(0), Some(0x0102_03F4));
@@ -141,11 +123,7 @@ async fn immediate_data_arrives_in_host_order(rig: Rig) {
 }
 
 async fn empty_requests_need_no_memory_or_key(rig: Rig) {
-    let Pair {
-        mut client,
-        mut server,
-        ..
-    } = rig.pair().await;
+    let (mut client, mut server) = rig.connect().await;
     let nowhere = Default::default();
     server.try_receive(5, None).unwrap();
     for empty in [
@@ -160,11 +138,7 @@ async fn empty_requests_need_no_memory_or_key(rig: Rig) {
 }
 
 async fn inline_data_is_copied_during_the_post(rig: Rig) {
-    let Pair {
-        mut client,
-        mut server,
-        ..
-    } = rig.pair().await;
+    let (mut client, mut server) = rig.connect().await;
     assert!(client.queue_pair.sizes().inline >= SIZES.inline);
     let data = pattern(SIZES.inline as usize);
     let source = client.private(&data).await;
@@ -191,11 +165,7 @@ async fn inline_data_is_copied_during_the_post(rig: Rig) {
 }
 
 async fn segments_gather_and_scatter(rig: Rig) {
-    let Pair {
-        mut client,
-        mut server,
-        ..
-    } = rig.pair().await;
+    let (mut client, mut server) = rig.connect().await;
     let (one, two) = (
         client.private(b"abcdef").await,
         client.private(b"XYZ").await,
@@ -222,9 +192,7 @@ async fn segments_gather_and_scatter(rig: Rig) {
 }
 
 async fn a_read_sees_the_write_before_it(rig: Rig) {
-    let Pair {
-        mut client, server, ..
-    } = rig.pair().await;
+    let (mut client, server) = rig.connect().await;
     let source = client.private(&START.to_ne_bytes()).await;
     let (seen, word) = (client.private(&[0; 8]).await, server.shared(&[0; 8]).await);
     for fetch in [
@@ -244,9 +212,7 @@ async fn a_read_sees_the_write_before_it(rig: Rig) {
 
 async fn a_fence_waits_for_earlier_reads(rig: Rig) {
     const LEN: usize = 100_000;
-    let Pair {
-        mut client, server, ..
-    } = rig.pair().await;
+    let (mut client, server) = rig.connect().await;
     let data = pattern(LEN);
     let (region, copy) = (server.shared(&data).await, client.private(&[0; LEN]).await);
     let source = client.private(&START.to_ne_bytes()).await;

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
+use test_support::device::{Buffer, Pair, QUIET, Rig, Work, params};
 use tokio_rdma_device::{Access, AsyncEvent, CmEvent, ErrorKind, Memory, Remote, Segment, Status};
 
-use crate::end::{Buffer, Work};
-use crate::rig::{Pair, QUIET, Rig, params};
+use crate::differences::Behaviour;
 
 cases!(
     a_wrong_rkey_is_refused,
@@ -35,18 +35,14 @@ const WRITE: Kind = (|at, local| Work::write(at, &[local]), Access::REMOTE_WRITE
 
 /// Runs a request that the server must refuse with `status`, which fails both queue pairs.
 async fn assert_refused(rig: &Rig, pair: Pair, (kind, _): Kind, at: Remote, status: Status) {
-    let Pair {
-        mut client,
-        mut server,
-        ..
-    } = pair;
+    let (mut client, mut server) = pair.ends();
     let local = client.private(&[0; 8]).await;
     assert_eq!(client.run(kind(at, local.whole())).await, status);
     assert_eq!(local.word(0), 0);
     let probe = Work::write(Remote::default(), &[]);
     assert_eq!(client.run(probe.clone()).await, Status::WR_FLUSH_ERR);
 
-    if rig.behaviour.responder_events {
+    if Behaviour::of(rig).responder_events {
         let expected = match status {
             Status::REM_ACCESS_ERR => AsyncEvent::QP_ACCESS_ERR,
             _ => AsyncEvent::QP_REQ_ERR,
@@ -145,7 +141,7 @@ async fn a_misaligned_atomic_changes_nothing(rig: Rig) {
     for kind @ (work, _) in [ADD, SWAP] {
         let mut pair = rig.pair().await;
         let region = pair.server.shared(&CONTENT).await;
-        if rig.behaviour.posts_misaligned_atomics {
+        if Behaviour::of(&rig).posts_misaligned_atomics {
             assert_refused(&rig, pair, kind, region.remote(4), Status::REM_INV_REQ_ERR).await;
         } else {
             let prior = pair.client.private(&[0; 8]).await;
@@ -162,14 +158,12 @@ async fn a_misaligned_atomic_changes_nothing(rig: Rig) {
 
 async fn local_segments_are_checked(rig: Rig) {
     let assert_fails = async |(work, right): Kind, spoil: &dyn Fn(&Buffer) -> Segment, access| {
-        let Pair {
-            mut client, server, ..
-        } = rig.pair().await;
+        let (mut client, server) = rig.connect().await;
         let region = server.shared(&CONTENT).await;
         let local = Buffer::new(&*client.domain, &[0; 8], access).await;
         let status = client.run(work(region.remote(0), spoil(&local))).await;
         let expected = match right {
-            Access::REMOTE_WRITE => rig.behaviour.bad_source,
+            Access::REMOTE_WRITE => Behaviour::of(&rig).bad_source,
             _ => Status::LOC_PROT_ERR,
         };
         assert_eq!((status, local.word(0)), (expected, 0));
@@ -190,11 +184,7 @@ async fn local_segments_are_checked(rig: Rig) {
 }
 
 async fn a_send_must_fit_its_receive(rig: Rig) {
-    let Pair {
-        mut client,
-        mut server,
-        ..
-    } = rig.pair().await;
+    let (mut client, mut server) = rig.connect().await;
     let (source, inbox) = (
         client.private(&[1; 9]).await,
         server.private(&CONTENT).await,
@@ -202,7 +192,7 @@ async fn a_send_must_fit_its_receive(rig: Rig) {
     server.receive(1, inbox.part(0, 8));
     let sender = client.run(Work::send(&[source.whole()])).await;
     let receiver = server.completion().await.status;
-    assert_eq!((sender, receiver), rig.behaviour.oversized_send);
+    assert_eq!((sender, receiver), Behaviour::of(&rig).oversized_send);
     assert_eq!(inbox.bytes()[8..], CONTENT[8..]);
 }
 

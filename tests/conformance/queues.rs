@@ -2,11 +2,12 @@
 
 use std::io::ErrorKind;
 
+use test_support::PATIENCE;
+use test_support::device::{End, QUIET, Rig, SIZES, Work, params};
 use tokio::time::sleep;
 use tokio_rdma_device::{AsyncEvent, CmEvent, ConnectParams, Remote, Status};
 
-use crate::end::{End, SIZES, Work};
-use crate::rig::{PATIENCE, Pair, QUIET, Rig, params};
+use crate::differences::Behaviour;
 
 cases!(
     fetches_beyond_the_depth_wait_their_turn,
@@ -27,9 +28,7 @@ fn nothing(id: u64) -> Work {
 }
 
 async fn fetches_beyond_the_depth_wait_their_turn(rig: Rig) {
-    let Pair {
-        mut client, server, ..
-    } = rig.pair_with(params(1, 1), params(1, 1)).await;
+    let (mut client, server) = rig.pair_with(params(1, 1), params(1, 1)).await.ends();
     let (word, priors) = (
         server.shared(&[0; 8]).await,
         client.private(&[0; 8 * 24]).await,
@@ -42,9 +41,7 @@ async fn fetches_beyond_the_depth_wait_their_turn(rig: Rig) {
 
 async fn at_depth_zero_a_fetch_stalls_the_queue(rig: Rig) {
     for connect in [params(0, 0), params(4, 4)] {
-        let Pair {
-            mut client, server, ..
-        } = rig.pair_with(connect, params(0, 0)).await;
+        let (mut client, server) = rig.pair_with(connect, params(0, 0)).await.ends();
         let (word, prior) = (server.shared(&[0; 8]).await, client.private(&[0; 8]).await);
         client.post([
             nothing(1),
@@ -63,9 +60,7 @@ async fn at_depth_zero_a_fetch_stalls_the_queue(rig: Rig) {
 }
 
 async fn only_signalled_requests_complete(rig: Rig) {
-    let Pair {
-        mut client, server, ..
-    } = rig.pair().await;
+    let (mut client, server) = rig.connect().await;
     let (word, priors) = (server.shared(&[0; 8]).await, client.private(&[9; 24]).await);
     let add = |id| Work::add(word.remote(0), 5, priors.part(8 * id, 8)).id(id);
     client.post([add(0).unsignalled(), add(1).unsignalled(), add(2)]);
@@ -77,11 +72,7 @@ async fn only_signalled_requests_complete(rig: Rig) {
 }
 
 async fn when_a_send_slot_comes_free(rig: Rig) {
-    let Pair {
-        mut client,
-        server: _server,
-        ..
-    } = rig.pair().await;
+    let (mut client, _server) = rig.connect().await;
     let slots = client.queue_pair.sizes().send;
     assert!(slots >= SIZES.send);
     let full = |last| {
@@ -96,7 +87,7 @@ async fn when_a_send_slot_comes_free(rig: Rig) {
     // All the work is done, and its one completion has not been polled.
     let extra = client.try_post([nothing(2)]);
     assert_eq!(client.outcomes(1).await, [(1, Status::SUCCESS)]);
-    if rig.behaviour.polling_frees_slots {
+    if Behaviour::of(&rig).polling_frees_slots {
         let refused = extra.unwrap_err();
         assert_eq!(
             (refused.posted, refused.error.kind()),
@@ -112,11 +103,7 @@ async fn when_a_send_slot_comes_free(rig: Rig) {
 }
 
 async fn a_chain_is_posted_up_to_the_first_that_does_not_fit(rig: Rig) {
-    let Pair {
-        mut client,
-        mut server,
-        ..
-    } = rig.pair().await;
+    let (mut client, mut server) = rig.connect().await;
     let slots = u64::from(client.queue_pair.sizes().send);
     let stalled = Work::send(&[]).id(0);
     let chain = [stalled].into_iter().chain((1..slots + 2).map(nothing));
@@ -133,11 +120,7 @@ async fn a_chain_is_posted_up_to_the_first_that_does_not_fit(rig: Rig) {
 }
 
 async fn a_full_receive_queue_refuses(rig: Rig) {
-    let Pair {
-        mut client,
-        server: _server,
-        ..
-    } = rig.pair().await;
+    let (mut client, _server) = rig.connect().await;
     let slots = client.queue_pair.sizes().receive;
     assert!(slots >= SIZES.receive);
     for id in 0..slots {
@@ -150,11 +133,7 @@ async fn a_full_receive_queue_refuses(rig: Rig) {
 }
 
 async fn a_send_waits_for_its_receive_and_holds_up_the_rest(rig: Rig) {
-    let Pair {
-        mut client,
-        mut server,
-        ..
-    } = rig.pair().await;
+    let (mut client, mut server) = rig.connect().await;
     let source = client.private(b"late").await;
     let (inbox, region) = (server.private(&[0; 4]).await, server.shared(&[0; 4]).await);
     let data = [source.whole()];
@@ -180,11 +159,7 @@ async fn the_receiver_chooses_how_often_a_send_is_retried(rig: Rig) {
             rnr_retry_count,
             ..params(4, 4)
         };
-        let Pair {
-            mut client,
-            mut server,
-            ..
-        } = rig.pair_with(params(4, 4), impatient).await;
+        let (mut client, mut server) = rig.pair_with(params(4, 4), impatient).await.ends();
         server.post([Work::send(&[])]);
         server.assert_no_completion().await;
         client.post([Work::send(&[]).id(1), nothing(2)]);
@@ -194,10 +169,12 @@ async fn the_receiver_chooses_how_often_a_send_is_retried(rig: Rig) {
 }
 
 async fn an_overrun_raises_cq_err(rig: Rig) {
-    let (listener, addr) = rig.listen().await;
-    let client = End::with_completion_queue_of(rig.route_to(addr).await, 2).await;
-    client.id.cm.connect(params(4, 4)).await.unwrap();
-    let mut pair = Pair::accept(listener, client, params(4, 4)).await;
+    let mut pair = Rig {
+        completions: 2,
+        ..rig
+    }
+    .pair()
+    .await;
     pair.client.post((0..SIZES.send.into()).map(nothing));
     let event = pair.client.id.event().await;
     assert!(
@@ -207,11 +184,7 @@ async fn an_overrun_raises_cq_err(rig: Rig) {
 }
 
 async fn arming_gives_one_notification_for_a_later_entry(rig: Rig) {
-    let Pair {
-        mut client,
-        server: _server,
-        ..
-    } = rig.pair().await;
+    let (mut client, _server) = rig.connect().await;
     let assert_arrives_unannounced = async |client: &mut End, id| {
         client.post([nothing(id)]);
         while client.poll().is_none_or(|completion| completion.id != id) {
@@ -231,6 +204,6 @@ async fn arming_gives_one_notification_for_a_later_entry(rig: Rig) {
     client.post([nothing(4)]);
     assert!(client.notified_within(PATIENCE).await);
     client.queue.arm().unwrap();
-    assert!(!client.notified_within(QUIET).await || rig.behaviour.arming_may_see_old_entries);
+    assert!(!client.notified_within(QUIET).await || Behaviour::of(&rig).arming_may_see_old_entries);
     assert_eq!(client.poll().map(|completion| completion.id), Some(4));
 }

@@ -2,11 +2,9 @@
 
 use std::sync::Arc;
 
+use test_support::device::{End, Rig, Work};
 use tokio::sync::oneshot;
 use tokio_rdma_device::{Access, Memory, Status};
-
-use crate::end::{End, Work};
-use crate::rig::{Pair, Rig};
 
 cases!(
     the_first_failure_flushes_the_rest_in_order,
@@ -20,9 +18,7 @@ cases!(
 const FLUSHED: Status = Status::WR_FLUSH_ERR;
 
 async fn the_first_failure_flushes_the_rest_in_order(rig: Rig) {
-    let Pair {
-        mut client, server, ..
-    } = rig.pair().await;
+    let (mut client, server) = rig.connect().await;
     let (region, ones) = (server.shared(&[0; 3]).await, client.private(&[1]).await);
     let write = |offset, id| Work::write(region.remote(offset), &[ones.whole()]).id(id);
     // Failures complete whether or not they were signalled.
@@ -45,11 +41,7 @@ async fn the_first_failure_flushes_the_rest_in_order(rig: Rig) {
 }
 
 async fn a_failed_responder_flushes_its_receives(rig: Rig) {
-    let Pair {
-        mut client,
-        mut server,
-        ..
-    } = rig.pair().await;
+    let (mut client, mut server) = rig.connect().await;
     let (inbox, source) = (server.private(&[0; 2]).await, client.private(&[1]).await);
     server.receive(1, inbox.part(0, 1));
     server.receive(2, inbox.part(1, 1));
@@ -61,7 +53,7 @@ async fn a_failed_responder_flushes_its_receives(rig: Rig) {
 
 async fn disconnected_flushes_nothing_until_it_is_answered(rig: Rig) {
     for reverse in [false, true] {
-        let Pair { client, server, .. } = rig.pair().await;
+        let (client, server) = rig.connect().await;
         let (mut leaver, mut stayer) = if reverse {
             (server, client)
         } else {
@@ -82,24 +74,16 @@ async fn disconnected_flushes_nothing_until_it_is_answered(rig: Rig) {
 }
 
 async fn dropping_an_end_disconnects_it(rig: Rig) {
-    let Pair {
-        client, mut server, ..
-    } = rig.pair().await;
+    let (client, mut server) = rig.connect().await;
     drop(client);
     server.id.disconnected().await;
-    let Pair {
-        mut client, server, ..
-    } = rig.pair().await;
+    let (mut client, server) = rig.connect().await;
     drop(server);
     client.id.disconnected().await;
 }
 
 async fn destroying_a_queue_pair_flushes_nothing(rig: Rig) {
-    let Pair {
-        mut client,
-        server: _server,
-        ..
-    } = rig.pair().await;
+    let (mut client, _server) = rig.connect().await;
     client.try_receive(1, None).unwrap();
     client.post([Work::send(&[]).id(2)]);
     let End {

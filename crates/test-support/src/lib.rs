@@ -1,9 +1,12 @@
 //! What this repository's tests and benchmarks share.
 //!
-//! It depends on none of the project's crates, so that the tests of each of them can use it.
+//! It does not depend on the library, so that the tests of the crates below it can use it too.
 
 mod allocator;
 mod deadline;
+#[cfg(feature = "device")]
+#[expect(missing_docs, reason = "most of it is named after what it calls")]
+pub mod device;
 mod examples;
 mod process;
 mod settings;

@@ -2,18 +2,19 @@
 
 use std::time::Duration;
 
+use test_support::device::*;
 use tokio::time::{Instant, sleep};
 use tokio_rdma_device::*;
 use tokio_rdma_soft::sim::Network;
 
-use crate::harness::*;
+use crate::carriers::*;
 
 macro_rules! on_each_carrier {
     ($($test:ident),* $(,)?) => {$(
         mod $test {
             #[tokio::test]
             async fn tcp() {
-                super::$test(super::Setup::tcp()).await;
+                super::$test(super::over_tcp()).await;
             }
 
             #[tokio::test(start_paused = true)]
@@ -21,7 +22,7 @@ macro_rules! on_each_carrier {
                 for seed in 0..8 {
                     let network = super::Network::new(seed);
                     let hosts = [network.host(), network.host()];
-                    super::$test(super::Setup::sim(&hosts[0], &hosts[1])).await;
+                    super::$test(super::in_memory(&hosts[0], &hosts[1])).await;
                     for host in hosts {
                         assert_eq!(host.counters().live, Default::default());
                     }
@@ -50,19 +51,13 @@ on_each_carrier![
     deregistering_stops_a_transfer_in_flight,
 ];
 
-fn padded(data: &[u8], len: usize) -> Vec<u8> {
-    let mut data = data.to_vec();
-    data.resize(len, 0);
-    data
-}
-
-async fn the_handshake_swaps_depths_and_pads_private_data(mut setup: Setup) {
-    setup.ask = ConnectParams {
+async fn the_handshake_swaps_depths_and_pads_private_data(rig: Rig) {
+    let ask = ConnectParams {
         private_data: b"hello".into(),
         ..params(16, 4)
     };
-    let (mut listener, addr) = setup.listen().await;
-    let mut client = setup.dial(addr).await;
+    let (mut listener, addr) = rig.listen().await;
+    let mut client = rig.dial(addr, ask).await;
     let (id, greeting) = listener.request().await;
     assert_eq!(
         greeting,
@@ -71,100 +66,110 @@ async fn the_handshake_swaps_depths_and_pads_private_data(mut setup: Setup) {
             private_data: padded(b"hello", 56)
         }
     );
-    let mut server = End::new(id, &setup).await;
+    let mut server = rig.end(id).await;
     let reply = ConnectParams {
         private_data: b"there".into(),
         ..params(2, 64)
     };
-    server.cm.id.accept(reply).await.unwrap();
+    server.id.cm.accept(reply).await.unwrap();
     let greeting = Greeting {
         depths: params(64, 2).depths,
         private_data: padded(b"there", 196),
     };
-    assert_eq!(client.cm.established().await, greeting);
-    assert_eq!(server.cm.established().await, Greeting::default());
-    assert_eq!(client.cm.id.local_addr(), server.cm.id.peer_addr());
-    assert_eq!(server.cm.id.local_addr(), Some(addr));
+    assert_eq!(client.id.established().await, greeting);
+    assert_eq!(server.id.established().await, Greeting::default());
+    assert_eq!(client.id.cm.local_addr(), server.id.cm.peer_addr());
+    assert_eq!(server.id.cm.local_addr(), Some(addr));
 }
 
-async fn rejections_give_their_reasons(setup: Setup) {
+async fn rejections_give_their_reasons(rig: Rig) {
     let rejected = |status, data| CmEvent::Rejected {
         status,
         private_data: padded(data, 148),
     };
-    let (mut listener, addr) = setup.listen().await;
-    let mut client = setup.dial(addr).await;
+    let (mut listener, addr) = rig.listen().await;
+    let mut client = rig.dial(addr, params(4, 4)).await;
     let request = listener.request().await.0;
     assert_eq!(
-        request.id.reject(vec![0; 149]).await.unwrap_err().kind,
+        request.cm.reject(vec![0; 149]).await.unwrap_err().kind,
         ErrorKind::InvalidInput
     );
-    request.id.reject(b"no".into()).await.unwrap();
-    client.cm.expect(rejected(28, b"no")).await;
+    request.cm.reject(b"no".into()).await.unwrap();
+    client.id.expect(rejected(28, b"no")).await;
 
-    let mut client = setup.dial(addr).await;
+    let mut client = rig.dial(addr, params(4, 4)).await;
     drop(listener.request().await);
-    client.cm.expect(rejected(28, b"")).await;
+    client.id.expect(rejected(28, b"")).await;
 
-    let mut client = setup.dial(addr).await;
-    let server = End::new(listener.request().await.0, &setup).await;
+    let mut client = rig.dial(addr, params(4, 4)).await;
+    let server = rig.end(listener.request().await.0).await;
     let oversized = ConnectParams {
         private_data: vec![0; 197],
         ..params(1, 1)
     };
     assert!(
         server
-            .cm
             .id
+            .cm
             .accept(oversized)
             .await
             .unwrap_err()
             .message
             .contains("196")
     );
-    client.cm.expect(rejected(28, b"")).await;
+    client.id.expect(rejected(28, b"")).await;
 
-    let client = setup.dial(addr).await;
-    let mut server = End::new(listener.request().await.0, &setup).await;
+    let client = rig.dial(addr, params(4, 4)).await;
+    let mut server = rig.end(listener.request().await.0).await;
     drop(client);
-    if server.cm.id.accept(params(1, 1)).await.is_ok() {
-        server.cm.expect(rejected(4, b"")).await;
+    if server.id.cm.accept(params(1, 1)).await.is_ok() {
+        server.id.expect(rejected(4, b"")).await;
     }
 
-    let rival = Id::create(&setup.server).await;
+    let rival = Id::new(&*rig.server).await;
     assert_eq!(
-        rival.id.bind(addr).await.unwrap_err().kind,
+        rival.cm.bind(addr).await.unwrap_err().kind,
         ErrorKind::AddrInUse
     );
     drop(listener);
-    rival.id.bind(addr).await.unwrap();
+    rival.cm.bind(addr).await.unwrap();
     drop(rival);
-    setup.dial(addr).await.cm.expect(rejected(8, b"")).await;
+    rig.dial(addr, params(4, 4))
+        .await
+        .id
+        .expect(rejected(8, b""))
+        .await;
 }
 
-async fn a_depth_beyond_the_devices_limit_is_refused(setup: Setup) {
-    let (mut listener, addr) = setup.listen().await;
-    let _client = setup.dial(addr).await;
-    let server = End::new(listener.request().await.0, &setup).await;
-    let error = server.cm.id.accept(params(1, 200)).await.unwrap_err();
+async fn a_depth_beyond_the_devices_limit_is_refused(rig: Rig) {
+    let (mut listener, addr) = rig.listen().await;
+    let _client = rig.dial(addr, params(4, 4)).await;
+    let server = rig.end(listener.request().await.0).await;
+    let error = server.id.cm.accept(params(1, 200)).await.unwrap_err();
     assert!(
         error.message.contains("responder_resources is 200"),
         "{error}"
     );
 }
 
-async fn pipelined_adds_see_every_prior_value(setup: Setup) {
-    let (mut client, server) = setup.connect().await;
-    let (word, cells) = (server.shared(8).await, client.private(8 * 64).await);
-    let segments: Vec<_> = (0..64).map(|cell| [cells.part(8 * cell, 8)]).collect();
-    let mut chain: Vec<Op<'_>> = segments
-        .iter()
-        .map(|cell| (add(word.at(0), 1), QUIET, &cell[..]))
-        .collect();
-    chain[63].1 = SIGNALED;
+fn with_send_queue_of(send: u32, rig: Rig) -> Rig {
+    let sizes = QueueSizes { send, ..SIZES };
+    Rig { sizes, ..rig }
+}
+
+async fn pipelined_adds_see_every_prior_value(rig: Rig) {
+    let pair = with_send_queue_of(64, rig)
+        .pair_with(params(16, 16), params(16, 16))
+        .await;
+    let (mut client, server) = pair.ends();
+    let (word, cells) = (
+        server.shared(&[0; 8]).await,
+        client.private(&[0; 8 * 64]).await,
+    );
+    let add = |cell| Work::add(word.remote(0), 1, cells.part(8 * cell, 8)).id(cell);
     let mut priors = Vec::new();
     for _ in 0..10 {
-        client.post(&chain);
+        client.post((0..63).map(|cell| add(cell).unsignalled()).chain([add(63)]));
         assert_eq!(
             client.completion().await,
             Completion {
@@ -178,30 +183,26 @@ async fn pipelined_adds_see_every_prior_value(setup: Setup) {
     assert_eq!(priors, (0..640).collect::<Vec<_>>());
 
     for (expected, after) in [(1, 640), (640, 0x0102)] {
-        let swap = Opcode::CompareSwap {
-            remote: word.at(0),
-            expected,
-            new: 0x0102,
-        };
-        assert_eq!(client.run(swap, &segments[0]).await, Status::SUCCESS);
+        let swap = Work::swap(word.remote(0), expected, 0x0102, cells.part(0, 8));
+        assert_eq!(client.run(swap).await, Status::SUCCESS);
         assert_eq!((cells.word(0), word.word(0)), (640, after));
     }
 }
 
-async fn scattered_messages_arrive_whole(setup: Setup) {
+async fn scattered_messages_arrive_whole(rig: Rig) {
     const LEN: u32 = 300_007;
-    let (mut client, mut server) = setup.connect().await;
+    let (mut client, mut server) = rig.connect().await;
     let (source, back) = (
-        client.private(LEN as usize).await,
-        client.private(LEN as usize).await,
+        client.zeroed(LEN as usize, Access::LOCAL_WRITE).await,
+        client.zeroed(LEN as usize, Access::LOCAL_WRITE).await,
     );
     let (target, inbox) = (
-        server.shared(LEN as usize).await,
-        server.private(LEN as usize).await,
+        server.zeroed(LEN as usize, Access::all()).await,
+        server.zeroed(LEN as usize, Access::LOCAL_WRITE).await,
     );
     let data: Vec<_> = (0..LEN).map(|at| (at % 251) as u8).collect();
     source.memory.write(0, &data).unwrap();
-    let split = |region: &Region| {
+    let split = |region: &Buffer| {
         [
             region.part(0, 3),
             region.part(3, 70_000),
@@ -209,19 +210,19 @@ async fn scattered_messages_arrive_whole(setup: Setup) {
         ]
     };
 
-    server.receive(1, inbox.all()[0]);
-    server.receive(2, inbox.all()[0]);
-    client.post(&[
-        (
+    server.receive(1, inbox.whole());
+    server.receive(2, inbox.whole());
+    client.post([
+        Work::new(
             Opcode::Write {
-                remote: target.at(0),
+                remote: target.remote(0),
                 immediate: Some(7),
             },
-            QUIET,
             &split(&source),
-        ),
-        (SEND, QUIET, &split(&source)),
-        (read(target.at(0)), SIGNALED, &split(&back)),
+        )
+        .unsignalled(),
+        Work::send(&split(&source)).unsignalled(),
+        Work::read(target.remote(0), &split(&back)),
     ]);
     let received = Completion {
         len: LEN,
@@ -246,53 +247,53 @@ async fn scattered_messages_arrive_whole(setup: Setup) {
         len: 8,
         lkey: 0,
     };
-    client.post(&[(
-        write(target.at(0)),
-        SIGNALED | SendFlags::INLINE,
-        &[segment],
-    )]);
+    client.post([Work::write(target.remote(0), &[segment]).with(SendFlags::INLINE)]);
     unregistered.fill(0);
     assert_eq!(client.status().await, Status::SUCCESS);
     assert_eq!(&target.word(0).to_ne_bytes(), b"inline!!");
 }
 
-async fn refusals_fail_both_ends_and_flush(setup: Setup) {
+async fn refusals_fail_both_ends_and_flush(rig: Rig) {
     let denied = (Status::REM_ACCESS_ERR, AsyncEvent::QP_ACCESS_ERR);
     let invalid = (Status::REM_INV_REQ_ERR, AsyncEvent::QP_REQ_ERR);
-    let (_, other_domain) = setup.connect().await;
-    let foreign = other_domain.shared(16).await;
+    let (_, other_domain) = rig.connect().await;
+    let foreign = other_domain.shared(&[0; 16]).await;
     for case in 0..8 {
-        let (mut client, mut server) = setup.connect().await;
-        let (cell, region) = (client.private(8).await, server.shared(16).await);
-        let readable = server.region(16, Access::REMOTE_READ).await;
-        let (opcode, (status, event)) = [
-            (add(region.at(4), 1), invalid),
-            (add(region.at(16), 1), denied),
-            (write(region.at(9)), denied),
+        let (mut client, mut server) = rig.connect().await;
+        let (cell, region) = (client.private(&[0; 8]).await, server.shared(&[0; 16]).await);
+        let readable = server.zeroed(16, Access::REMOTE_READ).await;
+        let add = |at| Work::add(at, 1, cell.whole());
+        let read = |at| Work::read(at, &[cell.whole()]);
+        let write = |at| Work::write(at, &[cell.whole()]);
+        let (work, (status, event)) = [
+            (add(region.remote(4)), invalid),
+            (add(region.remote(16)), denied),
+            (write(region.remote(9)), denied),
             (
                 read(Remote {
                     addr: u64::MAX - 3,
-                    ..region.at(0)
+                    ..region.remote(0)
                 }),
                 denied,
             ),
             (
                 read(Remote {
                     rkey: region.registration.lkey(),
-                    ..region.at(0)
+                    ..region.remote(0)
                 }),
                 denied,
             ),
-            (write(readable.at(0)), denied),
-            (add(readable.at(0), 1), denied),
-            (write(foreign.at(0)), denied),
-        ][case];
-        cell.set(0, u64::MAX);
+            (write(readable.remote(0)), denied),
+            (add(readable.remote(0)), denied),
+            (write(foreign.remote(0)), denied),
+        ][case]
+            .clone();
+        cell.set_word(0, u64::MAX);
         server.receive(9, region.part(0, 8));
-        client.post(&[
-            (write(region.at(0)), QUIET, &[]),
-            (opcode, QUIET, &cell.all()),
-            (write(region.at(0)), QUIET, &cell.all()),
+        client.post([
+            Work::write(region.remote(0), &[]).unsignalled(),
+            work.id(1).unsignalled(),
+            Work::write(region.remote(0), &[cell.whole()]).unsignalled(),
         ]);
         assert_eq!(
             client.completion().await,
@@ -303,8 +304,8 @@ async fn refusals_fail_both_ends_and_flush(setup: Setup) {
             }
         );
         assert_eq!(client.status().await, Status::WR_FLUSH_ERR);
-        assert_eq!(client.run(SEND, &[]).await, Status::WR_FLUSH_ERR);
-        server.cm.expect(CmEvent::Async(event)).await;
+        assert_eq!(client.run(Work::send(&[])).await, Status::WR_FLUSH_ERR);
+        server.id.expect(CmEvent::Async(event)).await;
         assert_eq!(server.status().await, Status::WR_FLUSH_ERR);
         assert_eq!(
             [region.bytes(), readable.bytes(), foreign.bytes()],
@@ -312,44 +313,41 @@ async fn refusals_fail_both_ends_and_flush(setup: Setup) {
         );
     }
 
-    let (mut client, mut server) = setup.connect().await;
-    let (message, inbox) = (client.private(9).await, server.private(8).await);
-    server.receive(0, inbox.all()[0]);
+    let (mut client, mut server) = rig.connect().await;
+    let (message, inbox) = (client.private(&[0; 9]).await, server.private(&[0; 8]).await);
+    server.receive(0, inbox.whole());
     assert_eq!(
-        client.run(SEND, &message.all()).await,
+        client.run(Work::send(&[message.whole()])).await,
         Status::REM_INV_REQ_ERR
     );
     assert_eq!(server.status().await, Status::LOC_LEN_ERR);
 }
 
-async fn local_mistakes_fail_in_their_turn(setup: Setup) {
+async fn local_mistakes_fail_in_their_turn(rig: Rig) {
     for case in 0..4 {
-        let (mut client, server) = setup.connect().await;
-        let (cell, word) = (client.private(8).await, server.shared(8).await);
-        let unwritable = client.region(8, Access::empty()).await;
-        let (opcode, segment, status, after) = [
-            (write(word.at(0)), cell.part(1, 8), Status::LOC_PROT_ERR, 1),
+        let (mut client, server) = rig.connect().await;
+        let (cell, word) = (client.private(&[0; 8]).await, server.shared(&[0; 8]).await);
+        let unwritable = client.zeroed(8, Access::empty()).await;
+        let at = word.remote(0);
+        let keyless = Segment {
+            lkey: 0,
+            ..cell.whole()
+        };
+        let (work, status, after) = [
+            (Work::write(at, &[cell.part(1, 8)]), Status::LOC_PROT_ERR, 1),
             (
-                read(word.at(0)),
-                unwritable.part(0, 8),
+                Work::read(at, &[unwritable.whole()]),
                 Status::LOC_PROT_ERR,
                 1,
             ),
-            (add(word.at(0), 1), cell.part(0, 4), Status::LOC_LEN_ERR, 1),
+            (Work::add(at, 1, cell.part(0, 4)), Status::LOC_LEN_ERR, 1),
             // The key is looked at only when the reply comes.
-            (
-                add(word.at(0), 1),
-                Segment {
-                    lkey: 0,
-                    ..cell.part(0, 8)
-                },
-                Status::LOC_PROT_ERR,
-                2,
-            ),
-        ][case];
-        client.post(&[
-            (add(word.at(0), 1), SIGNALED, &cell.all()),
-            (opcode, QUIET, &[segment]),
+            (Work::add(at, 1, keyless), Status::LOC_PROT_ERR, 2),
+        ][case]
+            .clone();
+        client.post([
+            Work::add(word.remote(0), 1, cell.whole()),
+            work.unsignalled(),
         ]);
         assert_eq!(
             (client.status().await, client.status().await),
@@ -359,66 +357,71 @@ async fn local_mistakes_fail_in_their_turn(setup: Setup) {
     }
 }
 
-async fn empty_transfers_need_no_key(setup: Setup) {
-    let (mut client, _server) = setup.connect().await;
+async fn empty_transfers_need_no_key(rig: Rig) {
+    let (mut client, _server) = rig.connect().await;
     assert_eq!(
-        client.run(write(Remote::default()), &[]).await,
+        client.run(Work::write(Remote::default(), &[])).await,
         Status::SUCCESS
     );
     assert_eq!(
-        client.run(read(Remote::default()), &[]).await,
+        client.run(Work::read(Remote::default(), &[])).await,
         Status::SUCCESS
     );
 }
 
-async fn send_slots_come_free_only_by_polling(setup: Setup) {
-    let (mut client, mut server) = Setup { queue: 3, ..setup }.connect().await;
-    let inbox = server.private(8).await;
-    server.receive(0, inbox.all()[0]);
-    let nothing: Op<'_> = (write(Remote::default()), QUIET, &[]);
-    client.post(&[nothing, (SEND, SIGNALED, &[]), nothing]);
+async fn send_slots_come_free_only_by_polling(rig: Rig) {
+    let (mut client, mut server) = with_send_queue_of(3, rig).connect().await;
+    let inbox = server.private(&[0; 8]).await;
+    server.receive(0, inbox.whole());
+    let nothing = || Work::write(Remote::default(), &[]).unsignalled();
+    client.post([nothing(), Work::send(&[]), nothing()]);
     server.completion().await;
     sleep(Duration::from_millis(20)).await;
-    let full = client.try_post(&[nothing]).unwrap_err();
+    let full = client.try_post([nothing()]).unwrap_err();
     assert_eq!(
         (full.posted, full.error.raw_os_error()),
         (0, Some(libc::ENOMEM))
     );
     client.completion().await;
-    assert_eq!(client.try_post(&[nothing; 3]).unwrap_err().posted, 2);
+    assert_eq!(client.try_post(vec![nothing(); 3]).unwrap_err().posted, 2);
 }
 
-async fn an_overrun_ruins_the_completion_queue(setup: Setup) {
-    let (mut client, _server) = Setup {
+async fn an_overrun_ruins_the_completion_queue(rig: Rig) {
+    let (mut client, _server) = Rig {
         completions: 2,
-        ..setup
+        ..rig
     }
     .connect()
     .await;
-    client.post(&[(write(Remote::default()), SIGNALED, &[][..]); 3]);
-    client.cm.expect(CmEvent::Async(AsyncEvent::CQ_ERR)).await;
+    client.post(vec![Work::write(Remote::default(), &[]); 3]);
+    client.id.expect(CmEvent::Async(AsyncEvent::CQ_ERR)).await;
     assert!(client.poll().is_some() && client.poll().is_some());
-    assert!(client.cq.poll(&mut [Completion::default()]).is_err());
+    assert!(client.queue.poll(&mut [Completion::default()]).is_err());
 }
 
-async fn a_send_waits_for_its_receive_and_blocks_nothing_else(setup: Setup) {
-    let (mut client, mut server) = setup.connect().await;
-    let (message, inbox) = (client.shared(200_000).await, server.private(200_000).await);
-    let (word, cell) = (server.shared(8).await, client.private(8).await);
-    message.set(199_992, 5);
-    client.post(&[
-        (SEND, SIGNALED, &message.all()),
-        (add(word.at(0), 1), SIGNALED, &cell.all()),
+async fn a_send_waits_for_its_receive_and_blocks_nothing_else(rig: Rig) {
+    let (mut client, mut server) = rig.connect().await;
+    let (message, inbox) = (
+        client.zeroed(200_000, Access::all()).await,
+        server.zeroed(200_000, Access::LOCAL_WRITE).await,
+    );
+    let (word, cell) = (server.shared(&[0; 8]).await, client.private(&[0; 8]).await);
+    message.set_word(199_992, 5);
+    client.post([
+        Work::send(&[message.whole()]),
+        Work::add(word.remote(0), 1, cell.whole()),
     ]);
     sleep(Duration::from_millis(30)).await;
     assert_eq!(
-        server.run(read(message.at(0)), &inbox.all()).await,
+        server
+            .run(Work::read(message.remote(0), &[inbox.whole()]))
+            .await,
         Status::SUCCESS
     );
     assert_eq!((client.poll(), word.word(0)), (None, 0));
 
-    inbox.set(199_992, 0);
-    server.receive(0, inbox.all()[0]);
+    inbox.set_word(199_992, 0);
+    server.receive(0, inbox.whole());
     assert_eq!(
         (client.status().await, client.status().await),
         (Status::SUCCESS, Status::SUCCESS)
@@ -432,96 +435,98 @@ async fn a_send_waits_for_its_receive_and_blocks_nothing_else(setup: Setup) {
         (200_000, 5, 1)
     );
 
-    client.post(&[(SEND, SIGNALED, &message.all())]);
+    client.post([Work::send(&[message.whole()])]);
     drop(server);
-    client.cm.expect(CmEvent::Disconnected { status: 0 }).await;
+    client.id.expect(CmEvent::Disconnected { status: 0 }).await;
 }
 
-async fn rnr_retries_run_out(mut setup: Setup) {
+async fn rnr_retries_run_out(rig: Rig) {
     // Two pauses of 10.24 ms. The client's own count governs only the server's SENDs.
-    setup.grant = ConnectParams {
+    let grant = ConnectParams {
         rnr_retry_count: 2,
         rnr_timer: 20,
-        ..setup.grant
+        ..params(4, 4)
     };
-    let (mut client, _server) = setup.connect().await;
+    let (mut client, _server) = rig.pair_with(params(4, 4), grant).await.ends();
     let start = Instant::now();
-    assert_eq!(client.run(SEND, &[]).await, Status::RNR_RETRY_EXC_ERR);
+    assert_eq!(client.run(Work::send(&[])).await, Status::RNR_RETRY_EXC_ERR);
     assert!(start.elapsed() >= Duration::from_micros(20_480));
 }
 
-async fn depths_hold_at_both_ends(setup: Setup) {
-    let (mut client, server) = Setup {
-        grant: params(0, 0),
+async fn depths_hold_at_both_ends(rig: Rig) {
+    let rig = Rig {
         ack_timeout: 8,
-        ..setup.clone()
-    }
-    .connect()
-    .await;
-    let (cell, word) = (client.private(8).await, server.shared(8).await);
-    client.post(&[(add(word.at(0), 1), SIGNALED, &cell.all())]);
+        ..rig
+    };
+    let (mut client, server) = rig.pair_with(params(4, 4), params(0, 0)).await.ends();
+    let (cell, word) = (client.private(&[0; 8]).await, server.shared(&[0; 8]).await);
+    client.post([Work::add(word.remote(0), 1, cell.whole())]);
     sleep(Duration::from_millis(50)).await;
     assert_eq!((client.poll(), word.word(0)), (None, 0));
 
     // The reply grants a depth, but the queue pair got its rights from the request.
-    let (mut client, server) = Setup {
-        ask: params(0, 0),
-        ..setup
-    }
-    .connect()
-    .await;
-    let (cell, word) = (client.private(8).await, server.shared(8).await);
+    let rig = Rig {
+        ack_timeout: 18,
+        ..rig
+    };
+    let (mut client, server) = rig.pair_with(params(0, 0), params(4, 4)).await.ends();
+    let (cell, word) = (client.private(&[0; 8]).await, server.shared(&[0; 8]).await);
     assert_eq!(
-        client.run(write(word.at(0)), &cell.all()).await,
+        client
+            .run(Work::write(word.remote(0), &[cell.whole()]))
+            .await,
         Status::SUCCESS
     );
     assert_eq!(
-        client.run(read(word.at(0)), &cell.all()).await,
+        client
+            .run(Work::read(word.remote(0), &[cell.whole()]))
+            .await,
         Status::REM_INV_REQ_ERR
     );
 }
 
-async fn a_disconnect_flushes_only_the_end_that_calls_it(setup: Setup) {
-    let (mut client, mut server) = setup.connect().await;
-    let inboxes = [client.private(8).await, server.private(8).await];
-    client.receive(0, inboxes[0].all()[0]);
-    server.receive(0, inboxes[1].all()[0]);
-    client.cm.id.disconnect().await.unwrap();
+async fn a_disconnect_flushes_only_the_end_that_calls_it(rig: Rig) {
+    let (mut client, mut server) = rig.connect().await;
+    let inboxes = [client.private(&[0; 8]).await, server.private(&[0; 8]).await];
+    client.receive(0, inboxes[0].whole());
+    server.receive(0, inboxes[1].whole());
+    client.id.cm.disconnect().await.unwrap();
     assert_eq!(client.status().await, Status::WR_FLUSH_ERR);
-    server.cm.expect(CmEvent::Disconnected { status: 0 }).await;
-    assert!(server.poll().is_none() && client.cm.events.is_empty());
-    server.cm.id.disconnect().await.unwrap();
+    server.id.expect(CmEvent::Disconnected { status: 0 }).await;
+    assert!(server.poll().is_none() && client.id.events.is_empty());
+    server.id.cm.disconnect().await.unwrap();
     assert_eq!(server.status().await, Status::WR_FLUSH_ERR);
-    client.cm.expect(CmEvent::Disconnected { status: 0 }).await;
+    client.id.expect(CmEvent::Disconnected { status: 0 }).await;
 }
 
-async fn a_silent_peer_times_out(setup: Setup) {
-    let (mut client, server) = Setup {
+async fn a_silent_peer_times_out(rig: Rig) {
+    let (mut client, server) = Rig {
         ack_timeout: 12,
-        ..setup
+        ..rig
     }
     .connect()
     .await;
-    server
-        .qp
-        .into_inner()
-        .unwrap()
-        .destroy(Box::new(Result::unwrap));
+    server.queue_pair.destroy(Box::new(Result::unwrap));
     let start = Instant::now();
     assert_eq!(
-        client.run(write(Remote::default()), &[]).await,
+        client.run(Work::write(Remote::default(), &[])).await,
         Status::RETRY_EXC_ERR
     );
     assert!(start.elapsed() >= 7 * Duration::from_nanos(4096 << 12));
 }
 
-async fn deregistering_stops_a_transfer_in_flight(setup: Setup) {
+async fn deregistering_stops_a_transfer_in_flight(rig: Rig) {
     const LEN: usize = 8 << 20;
-    let (mut client, server) = setup.connect().await;
-    let (source, target) = (client.private(LEN).await, server.shared(LEN).await);
+    let (mut client, server) = rig.connect().await;
+    let (source, target) = (
+        client.zeroed(LEN, Access::LOCAL_WRITE).await,
+        server.zeroed(LEN, Access::all()).await,
+    );
     source.memory.write(0, &vec![1; LEN]).unwrap();
-    let (chain, segments) = (write(target.at(0)), source.all());
-    client.post(&[(chain, SIGNALED, &segments[..]); 64]);
+    client.post(vec![
+        Work::write(target.remote(0), &[source.whole()]);
+        SIZES.send as usize
+    ]);
     while target.word(0) == 0 {
         tokio::task::yield_now().await;
     }
@@ -539,15 +544,21 @@ async fn deregistering_stops_a_transfer_in_flight(setup: Setup) {
 #[tokio::test]
 async fn sixty_four_mebibytes_cross_in_both_directions_at_once() {
     const LEN: usize = 64 << 20;
-    let (mut client, mut server) = Setup::tcp().connect().await;
-    let (near, far) = (client.shared(LEN).await, server.shared(LEN).await);
-    let (copy, back) = (server.private(LEN).await, client.private(LEN).await);
+    let (mut client, mut server) = over_tcp().connect().await;
+    let (near, far) = (
+        client.zeroed(LEN, Access::all()).await,
+        server.zeroed(LEN, Access::all()).await,
+    );
+    let (copy, back) = (
+        server.zeroed(LEN, Access::LOCAL_WRITE).await,
+        client.zeroed(LEN, Access::LOCAL_WRITE).await,
+    );
     let data: Vec<_> = (0..LEN as u64 / 8).flat_map(u64::to_be_bytes).collect();
     near.memory.write(0, &data).unwrap();
-    server.post(&[(read(near.at(0)), SIGNALED, &copy.all())]);
-    client.post(&[
-        (write(far.at(0)), QUIET, &near.all()),
-        (read(far.at(0)), SIGNALED, &back.all()),
+    server.post([Work::read(near.remote(0), &[copy.whole()])]);
+    client.post([
+        Work::write(far.remote(0), &[near.whole()]).unsignalled(),
+        Work::read(far.remote(0), &[back.whole()]),
     ]);
     assert_eq!(
         (client.status().await, server.status().await),

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use test_support::device::*;
 use tokio::time::{Instant, sleep};
 use tokio_rdma_device::*;
 use tokio_rdma_soft::sim::{Host, Ids, Network, Profile};
 
-use crate::harness::*;
+use crate::carriers::*;
 
 /// A client that can add to a word of a server.
 struct Scene {
@@ -16,8 +17,8 @@ struct Scene {
     far: Host,
     client: End,
     server: End,
-    cell: Region,
-    word: Region,
+    cell: Buffer,
+    word: Buffer,
 }
 
 impl Scene {
@@ -32,8 +33,8 @@ impl Scene {
             network.host_with(profile),
         );
         prepare(&far);
-        let (client, server) = Setup::sim(&near, &far).connect().await;
-        let (cell, word) = (client.private(8).await, server.shared(8).await);
+        let (client, server) = in_memory(&near, &far).connect().await;
+        let (cell, word) = (client.private(&[0; 8]).await, server.shared(&[0; 8]).await);
         Self {
             network,
             near,
@@ -46,9 +47,8 @@ impl Scene {
     }
 
     fn try_adds(&mut self, count: usize) -> Result<(), PostError> {
-        let cell = self.cell.all();
-        self.client
-            .try_post(&vec![(add(self.word.at(0), 1), SIGNALED, &cell[..]); count])
+        let add = Work::add(self.word.remote(0), 1, self.cell.whole());
+        self.client.try_post(vec![add; count])
     }
 
     /// How an add ends, and the word after it.
@@ -90,35 +90,34 @@ async fn a_partition_is_survived_only_if_it_heals_in_time() {
 
     scene.network.partition(&scene.near, &scene.far);
     assert_eq!(scene.add().await, (Status::RETRY_EXC_ERR, 1));
-    let setup = Setup::sim(&scene.near, &scene.far);
-    let (mut listener, addr) = setup.listen().await;
-    setup
-        .dial(addr)
+    let rig = in_memory(&scene.near, &scene.far);
+    let (mut listener, addr) = rig.listen().await;
+    rig.dial(addr, params(4, 4))
         .await
-        .cm
+        .id
         .expect(CmEvent::Unreachable {
             status: -libc::ETIMEDOUT,
         })
         .await;
     scene.network.heal(&scene.near, &scene.far);
-    setup.connect_to(&mut listener, addr).await;
+    rig.connect_to(&mut listener, addr).await;
     assert_eq!(scene.word.word(0), 1);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_crash_is_silent_and_the_address_comes_back() {
     let mut scene = Scene::new().await;
-    let (_old_listener, addr) = Setup::sim(&scene.near, &scene.far).listen().await;
+    let (_old_listener, addr) = in_memory(&scene.near, &scene.far).listen().await;
     scene.far.crash();
     assert_eq!(scene.add().await, (Status::RETRY_EXC_ERR, 0));
     drop(scene.server);
 
-    let setup = Setup::sim(&scene.near, &scene.far.restart());
-    let mut listener = Id::create(&setup.server).await;
-    listener.id.bind(addr).await.unwrap();
-    listener.id.listen().await.unwrap();
-    setup.connect_to(&mut listener, addr).await;
-    assert!(scene.client.cm.events.is_empty());
+    let rig = in_memory(&scene.near, &scene.far.restart());
+    let mut listener = Id::new(&*rig.server).await;
+    listener.cm.bind(addr).await.unwrap();
+    listener.cm.listen().await.unwrap();
+    rig.connect_to(&mut listener, addr).await;
+    assert!(scene.client.id.events.is_empty());
 }
 
 #[tokio::test(start_paused = true)]
@@ -127,12 +126,16 @@ async fn a_removed_device_fails_every_call() {
     scene.far.remove_device(0);
     scene
         .server
-        .cm
+        .id
         .expect(CmEvent::Async(AsyncEvent::DEVICE_FATAL))
         .await;
-    scene.server.cm.expect(CmEvent::DeviceRemoval).await;
+    scene.server.id.expect(CmEvent::DeviceRemoval).await;
     assert!(
-        scene.server.cq.arm().is_err() && scene.server.try_post(&[(SEND, QUIET, &[])]).is_err()
+        scene.server.queue.arm().is_err()
+            && scene
+                .server
+                .try_post([Work::send(&[]).unsignalled()])
+                .is_err()
     );
     let error = scene.far.provider().devices()[0]
         .create_domain()
@@ -148,23 +151,29 @@ async fn ports_and_completion_queues_fail_with_their_events() {
     scene.near.set_port_up(false);
     scene
         .client
-        .cm
+        .id
         .expect(CmEvent::Async(AsyncEvent::PORT_ERR))
         .await;
     assert_eq!(scene.add().await, (Status::RETRY_EXC_ERR, 0));
     scene.near.set_port_up(true);
     scene
         .client
-        .cm
+        .id
         .expect(CmEvent::Async(AsyncEvent::PORT_ACTIVE))
         .await;
     scene.far.fail_completion_queues();
     scene
         .server
-        .cm
+        .id
         .expect(CmEvent::Async(AsyncEvent::CQ_ERR))
         .await;
-    assert!(scene.server.cq.poll(&mut [Completion::default()]).is_err());
+    assert!(
+        scene
+            .server
+            .queue
+            .poll(&mut [Completion::default()])
+            .is_err()
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -197,7 +206,7 @@ async fn statuses_and_events_can_be_injected() {
     scene
         .near
         .inject_event(Ids::Connections, || CmEvent::AddrChange);
-    scene.client.cm.expect(CmEvent::AddrChange).await;
+    scene.client.id.expect(CmEvent::AddrChange).await;
 }
 
 #[tokio::test(start_paused = true)]
@@ -208,15 +217,21 @@ async fn careless_peers_show() {
     .await;
     assert_eq!(scene.add().await, (Status::REM_INV_REQ_ERR, 0));
 
-    let setup = Setup::sim(&scene.near, &scene.far);
-    let (mut listener, addr) = setup.listen().await;
+    let rig = in_memory(&scene.near, &scene.far);
+    let (mut listener, addr) = rig.listen().await;
     scene.far.grant_depths(params(1, 64).depths);
-    let (mut client, _server) = (setup.dial(addr).await, setup.accept(&mut listener).await);
-    assert_eq!(client.cm.established().await.depths, params(64, 1).depths);
+    let (mut client, _server) = (
+        rig.dial(addr, params(4, 4)).await,
+        rig.accept(&mut listener, params(4, 4)).await.0,
+    );
+    assert_eq!(client.id.established().await.depths, params(64, 1).depths);
     scene.far.grant_depths(params(1, 200).depths);
-    let (mut client, _server) = (setup.dial(addr).await, setup.accept(&mut listener).await);
+    let (mut client, _server) = (
+        rig.dial(addr, params(4, 4)).await,
+        rig.accept(&mut listener, params(4, 4)).await.0,
+    );
     client
-        .cm
+        .id
         .expect(CmEvent::ConnectError {
             status: -libc::EINVAL,
         })
@@ -235,12 +250,18 @@ async fn small_devices_enforce_their_limits() {
         scene.try_adds(1).unwrap_err().error.raw_os_error(),
         Some(libc::EINVAL)
     );
-    let twice = [scene.cell.all()[0]; 2];
+    let twice = [scene.cell.whole(); 2];
     assert_eq!(
-        scene.client.run(read(scene.word.at(0)), &twice[..1]).await,
+        scene
+            .client
+            .run(Work::read(scene.word.remote(0), &twice[..1]))
+            .await,
         Status::SUCCESS
     );
-    assert_eq!(scene.client.run(SEND, &twice).await, Status::LOC_LEN_ERR);
+    assert_eq!(
+        scene.client.run(Work::send(&twice)).await,
+        Status::LOC_LEN_ERR
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -250,38 +271,40 @@ async fn iwarp_has_rules_of_its_own() {
     assert_eq!(
         scene
             .client
-            .run(read(scene.word.at(0)), &scene.cell.all())
+            .run(Work::read(scene.word.remote(0), &[scene.cell.whole()]))
             .await,
         Status::LOC_PROT_ERR
     );
 
     let mut scene = Scene::with(Profile::iwarp(), |_| {}).await;
-    let target = scene.client.shared(8).await;
+    let target = scene.client.shared(&[0; 8]).await;
     assert_eq!(
         scene
             .client
-            .run(read(scene.word.at(0)), &target.all())
+            .run(Work::read(scene.word.remote(0), &[target.whole()]))
             .await,
         Status::SUCCESS
     );
     scene
         .client
-        .post(&[(read(scene.word.at(0)), SendFlags::FENCE, &target.all())]);
+        .post([Work::read(scene.word.remote(0), &[target.whole()])
+            .with(SendFlags::FENCE)
+            .unsignalled()]);
     assert_eq!(scene.client.status().await, Status::LOC_QP_OP_ERR);
 
-    let setup = Setup::sim(&scene.near, &scene.far);
-    let (mut listener, addr) = setup.listen().await;
-    let mut client = setup.dial(addr).await;
+    let rig = in_memory(&scene.near, &scene.far);
+    let (mut listener, addr) = rig.listen().await;
+    let mut client = rig.dial(addr, params(4, 4)).await;
     listener
         .request()
         .await
         .0
-        .id
+        .cm
         .reject(b"no".into())
         .await
         .unwrap();
     client
-        .cm
+        .id
         .expect(CmEvent::Rejected {
             status: -libc::ECONNRESET,
             private_data: b"no".into(),
@@ -292,27 +315,26 @@ async fn iwarp_has_rules_of_its_own() {
         status: -libc::ECONNREFUSED,
         private_data: Vec::new(),
     };
-    setup.dial(addr).await.cm.expect(refused).await;
+    rig.dial(addr, params(4, 4)).await.id.expect(refused).await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn loopback_is_a_wildcard_to_listen_on_and_cannot_be_dialled() {
     let network = Network::new(0);
     let host = network.host();
-    let setup = Setup {
+    let rig = Rig {
         ip: [127, 0, 0, 1].into(),
-        ..Setup::sim(&network.host(), &host)
+        ..in_memory(&network.host(), &host)
     };
-    let (mut listener, addr) = setup.listen().await;
-    setup
-        .connect_to(&mut listener, (host.ip(), addr.port()).into())
+    let (mut listener, addr) = rig.listen().await;
+    rig.connect_to(&mut listener, (host.ip(), addr.port()).into())
         .await;
-    let mut cm = Id::create(&host.provider()).await;
-    cm.id
+    let mut id = Id::new(&*host.provider()).await;
+    id.cm
         .resolve_addr(None, addr, Duration::ZERO)
         .await
         .unwrap();
-    cm.expect(CmEvent::AddrError {
+    id.expect(CmEvent::AddrError {
         status: -libc::ENODEV,
     })
     .await;
@@ -321,12 +343,12 @@ async fn loopback_is_a_wildcard_to_listen_on_and_cannot_be_dialled() {
 #[tokio::test(start_paused = true)]
 async fn ten_thousand_connections_count_together() {
     let network = Network::new(0);
-    let setup = Setup::sim(&network.host(), &network.host());
-    let (mut listener, addr) = setup.listen().await;
+    let rig = in_memory(&network.host(), &network.host());
+    let (mut listener, addr) = rig.listen().await;
     let memory = Arc::new(Memory::zeroed(8).unwrap());
     let mut all = Vec::new();
     for _ in 0..10_000 {
-        let (client, server) = setup.connect_to(&mut listener, addr).await;
+        let (client, server) = rig.connect_to(&mut listener, addr).await;
         let cell = Arc::new(Memory::from_owner([0; 8]));
         let cell = client.register(cell, Access::LOCAL_WRITE).await;
         all.push((
@@ -337,7 +359,7 @@ async fn ten_thousand_connections_count_together() {
         ));
     }
     for (client, cell, word, _) in &mut all {
-        client.post(&[(add(word.at(0), 1), SIGNALED, &cell.all())]);
+        client.post([Work::add(word.remote(0), 1, cell.whole())]);
     }
     for (client, ..) in &all {
         assert_eq!(client.status().await, Status::SUCCESS);
@@ -356,7 +378,7 @@ fn everything_is_released_after_the_runtime_has_gone() {
     drop(runtime);
     let (hosts, device) = (
         [scene.near.clone(), scene.far.clone()],
-        scene.client.cm.id.device().unwrap(),
+        scene.client.id.cm.device().unwrap(),
     );
     drop(scene);
     assert_eq!(

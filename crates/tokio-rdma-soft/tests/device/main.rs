@@ -1,8 +1,8 @@
 //! Both carriers, through the device traits.
 
+mod carriers;
 mod engine;
 mod faults;
-mod harness;
 mod ordering;
 #[cfg(unix)]
 mod process;

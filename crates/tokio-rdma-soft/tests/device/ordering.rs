@@ -3,12 +3,13 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
+use test_support::device::*;
 use tokio::task::yield_now;
 use tokio::time::{Instant, sleep};
 use tokio_rdma_device::*;
 use tokio_rdma_soft::sim::{Network, Profile};
 
-use crate::harness::*;
+use crate::carriers::*;
 
 const SEEDS: u64 = 40;
 
@@ -24,22 +25,22 @@ async fn overtakes(profile: &Profile, first: Kind, second: Kind, flags: SendFlag
     let mut seen = false;
     for seed in 0..SEEDS {
         let network = Network::new(seed);
-        let setup = Setup::sim(
+        let rig = in_memory(
             &network.host_with(profile.clone()),
             &network.host_with(profile.clone()),
         );
-        let (mut client, server) = setup.connect().await;
-        let (word, cells) = (server.shared(8).await, client.shared(16).await);
-        let opcode = |kind, value| match kind {
-            Kind::Write => write(word.at(0)),
-            Kind::Read => read(word.at(0)),
-            Kind::Atomic => add(word.at(0), value),
+        let (mut client, server) = rig.connect().await;
+        let (word, cells) = (server.shared(&[0; 8]).await, client.shared(&[0; 16]).await);
+        let work = |kind, value, cell| match kind {
+            Kind::Write => Work::write(word.remote(0), &[cell]),
+            Kind::Read => Work::read(word.remote(0), &[cell]),
+            Kind::Atomic => Work::add(word.remote(0), value, cell),
         };
-        cells.set(0, 1);
-        cells.set(8, 2);
-        client.post(&[
-            (opcode(first, 1), SIGNALED, &[cells.part(0, 8)]),
-            (opcode(second, 2), SIGNALED | flags, &[cells.part(8, 8)]),
+        cells.set_word(0, 1);
+        cells.set_word(8, 2);
+        client.post([
+            work(first, 1, cells.part(0, 8)).id(0),
+            work(second, 2, cells.part(8, 8)).id(1).with(flags),
         ]);
         for id in 0..2 {
             assert_eq!(
@@ -75,7 +76,7 @@ async fn infiniband_follows_its_ordering_table() {
     {
         let needs_fence = first != Kind::Write && (first, second) != (Kind::Read, Kind::Read);
         assert_eq!(
-            overtakes(&profile, first, second, QUIET).await,
+            overtakes(&profile, first, second, SendFlags::empty()).await,
             needs_fence,
             "{first:?}, {second:?}"
         );
@@ -90,23 +91,23 @@ async fn infiniband_follows_its_ordering_table() {
 async fn iwarp_follows_its_ordering_table() {
     let profile = Profile::iwarp();
     assert!(overtakes(&profile, Kind::Write, Kind::Write, SendFlags::FENCE).await);
-    assert!(!overtakes(&profile, Kind::Write, Kind::Read, QUIET).await);
-    assert!(overtakes(&profile, Kind::Read, Kind::Write, QUIET).await);
+    assert!(!overtakes(&profile, Kind::Write, Kind::Read, SendFlags::empty()).await);
+    assert!(overtakes(&profile, Kind::Read, Kind::Write, SendFlags::empty()).await);
     assert!(!overtakes(&profile, Kind::Read, Kind::Write, SendFlags::FENCE).await);
 
     for seed in 0..SEEDS {
         let network = Network::new(seed);
-        let setup = Setup::sim(
+        let rig = in_memory(
             &network.host_with(profile.clone()),
             &network.host_with(profile.clone()),
         );
-        let (mut client, mut server) = setup.connect().await;
-        let (word, cell) = (server.shared(16).await, client.private(8).await);
-        cell.set(0, 1);
+        let (mut client, mut server) = rig.connect().await;
+        let (word, cell) = (server.shared(&[0; 16]).await, client.private(&[0; 8]).await);
+        cell.set_word(0, 1);
         server.receive(0, word.part(8, 8));
-        client.post(&[
-            (write(word.at(0)), QUIET, &cell.all()),
-            (SEND, SIGNALED, &[]),
+        client.post([
+            Work::write(word.remote(0), &[cell.whole()]).unsignalled(),
+            Work::send(&[]),
         ]);
         server.completion().await;
         assert_eq!((word.word(0), client.status().await), (1, Status::SUCCESS));
@@ -119,17 +120,13 @@ async fn an_ignored_fence_shows() {
     for (seed, ignored) in (0..SEEDS).flat_map(|seed| [(seed, 0), (seed, 1)]) {
         let network = Network::new(seed);
         let host = network.host();
-        let (mut client, server) = Setup::sim(&host, &network.host()).connect().await;
-        let (word, cells) = (server.shared(8).await, client.private(16).await);
-        cells.set(8, 1);
+        let (mut client, server) = in_memory(&host, &network.host()).connect().await;
+        let (word, cells) = (server.shared(&[0; 8]).await, client.private(&[0; 16]).await);
+        cells.set_word(8, 1);
         host.ignore_fence(ignored);
-        client.post(&[
-            (read(word.at(0)), QUIET, &[cells.part(0, 8)]),
-            (
-                write(word.at(0)),
-                SIGNALED | SendFlags::FENCE,
-                &[cells.part(8, 8)],
-            ),
+        client.post([
+            Work::read(word.remote(0), &[cells.part(0, 8)]).unsignalled(),
+            Work::write(word.remote(0), &[cells.part(8, 8)]).with(SendFlags::FENCE),
         ]);
         client.completion().await;
         late_reads[ignored] += cells.word(0);
@@ -167,23 +164,25 @@ async fn loses_adds(atomic_cap: AtomicCap, rival: Rival) -> bool {
             atomic_cap,
             ..Profile::default()
         });
-        let setup = Setup::sim(&network.host(), &owner);
-        let (mut first, server) = setup.connect().await;
+        let rig = in_memory(&network.host(), &owner);
+        let (mut first, server) = rig.connect().await;
         let ip = owner.ips()[usize::from(matches!(rival, Rival::OtherDevice))];
-        let (mut second, other_server) = Setup { ip, ..setup }.connect().await;
-        let word = server.shared(8).await;
+        let (mut second, other_server) = Rig { ip, ..rig }.connect().await;
+        let word = server.shared(&[0; 8]).await;
         let same_word = other_server
             .register(word.memory.clone(), Access::all())
             .await;
-        let cells = [first.private(8).await, second.private(8).await];
+        let cells = [first.private(&[0; 8]).await, second.private(&[0; 8]).await];
         for _ in 0..10 {
-            first.post(&[(add(word.at(0), 1), SIGNALED, &cells[0].all())]);
+            first.post([Work::add(word.remote(0), 1, cells[0].whole())]);
             if let Rival::Cpu = rival {
                 yield_now().await;
                 yield_now().await;
                 word.memory.word(0).unwrap().fetch_add(1, SeqCst);
             } else {
-                second.run(add(same_word.at(0), 1), &cells[1].all()).await;
+                second
+                    .run(Work::add(same_word.remote(0), 1, cells[1].whole()))
+                    .await;
             }
             first.completion().await;
         }
@@ -206,23 +205,20 @@ async fn an_unlock_by_write_can_be_lost() {
     let mut lost = 0;
     for seed in 0..SEEDS {
         let network = Network::new(seed);
-        let setup = Setup::sim(&network.host(), &network.host());
+        let rig = in_memory(&network.host(), &network.host());
         let ((mut holder, server), (mut waiter, other_server)) =
-            (setup.connect().await, setup.connect().await);
-        let lock = server.shared(8).await;
+            (rig.connect().await, rig.connect().await);
+        let lock = server.shared(&[0; 8]).await;
         let same_lock = other_server
             .register(lock.memory.clone(), Access::all())
             .await;
-        let (zero, cell) = (holder.private(8).await, waiter.private(8).await);
-        lock.set(0, 1);
-        let attempt = Opcode::CompareSwap {
-            remote: same_lock.at(0),
-            expected: 0,
-            new: 2,
-        };
-        waiter.post(&[(attempt, SIGNALED, &cell.all())]);
+        let (zero, cell) = (holder.private(&[0; 8]).await, waiter.private(&[0; 8]).await);
+        lock.set_word(0, 1);
+        waiter.post([Work::swap(same_lock.remote(0), 0, 2, cell.whole())]);
         yield_now().await;
-        holder.run(write(lock.at(0)), &zero.all()).await;
+        holder
+            .run(Work::write(lock.remote(0), &[zero.whole()]))
+            .await;
         waiter.completion().await;
         lost += u64::from(lock.word(0) == 1);
     }
@@ -240,14 +236,14 @@ fn history(seed: u64) -> (Vec<u64>, Duration) {
         let (start, owner) = (Instant::now(), network.host());
         let memory = std::sync::Arc::new(Memory::zeroed(8).unwrap());
         let runs = (0..4).map(async |_| {
-            let (mut client, server) = Setup::sim(&network.host(), &owner).connect().await;
+            let (mut client, server) = in_memory(&network.host(), &owner).connect().await;
             let (word, cell) = (
                 server.register(memory.clone(), Access::all()).await,
-                client.private(8).await,
+                client.private(&[0; 8]).await,
             );
             let mut priors = Vec::new();
             for _ in 0..300 {
-                client.run(add(word.at(0), 1), &cell.all()).await;
+                client.run(Work::add(word.remote(0), 1, cell.whole())).await;
                 priors.push(cell.word(0));
             }
             priors
@@ -268,16 +264,18 @@ fn a_seed_gives_one_run_and_another_seed_another() {
 #[tokio::test(start_paused = true)]
 async fn a_task_that_spins_on_a_word_does_not_stop_a_paused_clock() {
     let network = Network::new(0);
-    let (mut client, server) = Setup::sim(&network.host(), &network.host()).connect().await;
-    let (word, cell) = (server.shared(8).await, client.private(8).await);
+    let (mut client, server) = in_memory(&network.host(), &network.host()).connect().await;
+    let (word, cell) = (server.shared(&[0; 8]).await, client.private(&[0; 8]).await);
     let spin = async {
         while cell.word(0) == 0 {
-            client.run(read(word.at(0)), &cell.all()).await;
+            client
+                .run(Work::read(word.remote(0), &[cell.whole()]))
+                .await;
         }
     };
     tokio::join!(spin, async {
         sleep(Duration::from_millis(10)).await;
-        word.set(0, 1);
+        word.set_word(0, 1);
     });
     assert_eq!(cell.word(0), 1);
 }
@@ -289,21 +287,25 @@ async fn adds_from_many_threads_are_exact_on_a_running_clock() {
         network.host(),
         std::sync::Arc::new(Memory::zeroed(8).unwrap()),
     );
+    // An `End` is not `Sync`, so each runs on a thread of its own while the workers run the fabric.
+    let runtime = tokio::runtime::Handle::current();
     let tasks = (0..8).map(|_| {
-        let (setup, memory) = (Setup::sim(&network.host(), &owner), memory.clone());
-        tokio::spawn(async move {
-            let (mut client, server) = setup.connect().await;
+        let (rig, memory) = (in_memory(&network.host(), &owner), memory.clone());
+        let adds = async move || {
+            let (mut client, server) = rig.connect().await;
             let (word, cell) = (
                 server.register(memory, Access::all()).await,
-                client.private(8).await,
+                client.private(&[0; 8]).await,
             );
             for _ in 0..1000 {
                 assert_eq!(
-                    client.run(add(word.at(0), 1), &cell.all()).await,
+                    client.run(Work::add(word.remote(0), 1, cell.whole())).await,
                     Status::SUCCESS
                 );
             }
-        })
+        };
+        let runtime = runtime.clone();
+        tokio::task::spawn_blocking(move || runtime.block_on(adds()))
     });
     futures::future::try_join_all(tasks).await.unwrap();
     assert_eq!(memory.word(0).unwrap().load(SeqCst), 8000);

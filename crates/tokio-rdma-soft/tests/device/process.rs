@@ -3,10 +3,11 @@
 use std::fs;
 use std::time::Duration;
 
+use test_support::device::*;
 use test_support::{PATIENCE, Process, rerun};
 use tokio_rdma_device::*;
 
-use crate::harness::*;
+use crate::carriers::*;
 use crate::strangers::{capture_log, lines_with};
 
 /// Starts a program that may open 64 files.
@@ -14,23 +15,23 @@ const FEW_FILES: &[&str] = &["sh", "-c", r#"ulimit -n 64 && exec "$@""#, "sh"];
 
 #[tokio::test]
 async fn a_killed_peer_disconnects() {
-    let setup = Setup::tcp();
+    let rig = over_tcp();
     let Some(child) = rerun(&[]) else {
-        let (mut listener, addr) = setup.listen().await;
+        let (mut listener, addr) = rig.listen().await;
         println!("\nlistening on {addr}");
-        let mut server = setup.accept(&mut listener).await;
-        server.cm.established().await;
-        panic!("not killed, but {:?}", server.cm.event().await);
+        let mut server = rig.accept(&mut listener, params(4, 4)).await.0;
+        server.id.established().await;
+        panic!("not killed, but {:?}", server.id.event().await);
     };
     let (child, addr) = Process::try_serve(child, PATIENCE).unwrap();
-    let mut client = setup.dial(addr).await;
-    client.cm.established().await;
+    let mut client = rig.dial(addr, params(4, 4)).await;
+    client.id.established().await;
     assert_eq!(
-        client.run(write(Remote::default()), &[]).await,
+        client.run(Work::write(Remote::default(), &[])).await,
         Status::SUCCESS
     );
     drop(child);
-    client.cm.expect(CmEvent::Disconnected { status: 0 }).await;
+    client.id.expect(CmEvent::Disconnected { status: 0 }).await;
 }
 
 /// The CPU time that the process has used.
@@ -52,27 +53,22 @@ async fn running_out_of_descriptors_is_named_and_waited_out() {
         return Process::run(child).assert_test_passed();
     }
     capture_log();
-    let setup = Setup::tcp();
-    let (mut listener, addr) = setup.listen().await;
+    let rig = over_tcp();
+    let (mut listener, addr) = rig.listen().await;
+    // A look for a peer holds a descriptor for a moment. Once a connection is established, the
+    // listener has had its last look.
+    let _first = rig.connect_to(&mut listener, addr).await;
     let mut hoard: Vec<_> = (0..)
         .map_while(|_| fs::File::open("/dev/null").ok())
         .collect();
-    let error = Id::create(&setup.client)
-        .await
-        .id
-        .bind(addr)
-        .await
-        .unwrap_err();
+    let error = Id::new(&*rig.client).await.cm.bind(addr).await.unwrap_err();
     assert!(
         error.kind == ErrorKind::Exhausted && error.message.contains("ulimit -n"),
         "{error}"
     );
 
-    // The listener's first look for a peer holds a descriptor for a moment.
-    tokio::time::sleep(Duration::from_millis(20)).await;
-    hoard.extend((0..).map_while(|_| fs::File::open("/dev/null").ok()));
     hoard.pop();
-    let mut client = setup.dial(addr).await;
+    let mut client = rig.dial(addr, params(4, 4)).await;
     let before = cpu_time();
     tokio::time::sleep(Duration::from_millis(500)).await;
     assert!(
@@ -81,8 +77,8 @@ async fn running_out_of_descriptors_is_named_and_waited_out() {
     );
     assert_eq!(lines_with(&["cannot accept", "ulimit -n"]), 1);
     drop(hoard);
-    let _server = setup.accept(&mut listener).await;
-    client.cm.established().await;
+    let _server = rig.accept(&mut listener, params(4, 4)).await.0;
+    client.id.established().await;
 }
 
 #[test]

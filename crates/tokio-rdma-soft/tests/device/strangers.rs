@@ -3,13 +3,13 @@
 use std::io;
 use std::net::SocketAddr;
 use std::sync::{Mutex, Once};
-use std::time::Duration;
 
+use test_support::device::*;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_rdma_device::*;
 
-use crate::harness::*;
+use crate::carriers::*;
 
 const PREAMBLE: &[u8] = b"tkrdma\0\x01";
 /// Depths 2 and 2, 6 retries, endless RNR retries, and ACK timeout 18.
@@ -43,6 +43,12 @@ pub fn lines_with(words: &[&str]) -> usize {
         .count()
 }
 
+/// Ends a wait that would otherwise hang the test.
+async fn soon<T>(future: impl Future<Output = T>) -> T {
+    let ended = tokio::time::timeout(test_support::PATIENCE, future).await;
+    ended.expect("timed out")
+}
+
 fn frame(kind: u8, fields: &[&[u8]]) -> Vec<u8> {
     let body = fields.concat();
     [&[kind, 0], &(body.len() as u16).to_be_bytes(), &body[..]].concat()
@@ -69,20 +75,15 @@ impl Stranger {
     }
 
     /// One that the device has accepted, with the device's end.
-    async fn connect(setup: &Setup) -> (Self, End) {
-        let (mut listener, addr) = setup.listen().await;
+    async fn connect(rig: &Rig) -> (Self, End) {
+        let (mut listener, addr) = rig.listen().await;
         let mut stranger = Self::dial(addr, &[PREAMBLE, &frame(1, &[TERMS])].concat()).await;
-        let mut server = Setup {
-            grant: params(2, 2),
-            ..setup.clone()
-        }
-        .accept(&mut listener)
-        .await;
+        let (mut server, _) = rig.accept(&mut listener, params(2, 2)).await;
         stranger
             .expect(&[PREAMBLE, &frame(2, &[TERMS])].concat())
             .await;
         stranger.send(&frame(4, &[])).await;
-        server.cm.established().await;
+        server.id.established().await;
         (stranger, server)
     }
 
@@ -109,14 +110,14 @@ impl Stranger {
 
 #[tokio::test]
 async fn the_documented_bytes_are_understood() {
-    let (mut stranger, server) = Stranger::connect(&Setup::tcp()).await;
-    let word = server.shared(8).await;
+    let (mut stranger, server) = Stranger::connect(&over_tcp()).await;
+    let word = server.shared(&[0; 8]).await;
     stranger
-        .send(&request(0x11, 0, 8, word.at(0), &40u64.to_ne_bytes()))
+        .send(&request(0x11, 0, 8, word.remote(0), &40u64.to_ne_bytes()))
         .await;
     stranger.expect(&frame(0x20, &[&1u64.to_be_bytes()])).await;
     stranger
-        .send(&request(0x13, 1, 8, word.at(0), &2u64.to_be_bytes()))
+        .send(&request(0x13, 1, 8, word.remote(0), &2u64.to_be_bytes()))
         .await;
     stranger
         .expect(&frame(0x22, &[&1u64.to_be_bytes(), &40u64.to_be_bytes()]))
@@ -126,14 +127,16 @@ async fn the_documented_bytes_are_understood() {
             0x14,
             2,
             8,
-            word.at(0),
+            word.remote(0),
             &[42u64, 7].map(u64::to_be_bytes).concat(),
         ))
         .await;
     stranger
         .expect(&frame(0x22, &[&2u64.to_be_bytes(), &42u64.to_be_bytes()]))
         .await;
-    stranger.send(&request(0x12, 3, 8, word.at(0), &[])).await;
+    stranger
+        .send(&request(0x12, 3, 8, word.remote(0), &[]))
+        .await;
     stranger
         .expect(&frame(0x21, &[&3u64.to_be_bytes(), &7u64.to_ne_bytes()]))
         .await;
@@ -141,9 +144,14 @@ async fn the_documented_bytes_are_understood() {
         .send(&frame(0x10, &[&4u64.to_be_bytes(), &[0; 4]]))
         .await;
     stranger
-        .expect(&frame(0x23, &[&4u64.to_be_bytes(), &[12]]))
+        .expect(&frame(
+            0x23,
+            &[&4u64.to_be_bytes(), &[params(2, 2).rnr_timer]],
+        ))
         .await;
-    stranger.send(&request(0x12, 4, 9, word.at(0), &[])).await;
+    stranger
+        .send(&request(0x12, 4, 9, word.remote(0), &[]))
+        .await;
     stranger
         .expect(&frame(0x24, &[&4u64.to_be_bytes(), &[10]]))
         .await;
@@ -153,9 +161,9 @@ async fn the_documented_bytes_are_understood() {
 
 #[tokio::test]
 async fn a_bad_handshake_ends_that_connection_alone() {
-    let setup = Setup::tcp();
-    let (mut listener, addr) = setup.listen().await;
-    let (mut client, _server) = setup.connect_to(&mut listener, addr).await;
+    let rig = over_tcp();
+    let (mut listener, addr) = rig.listen().await;
+    let (mut client, _server) = rig.connect_to(&mut listener, addr).await;
     let after_preamble = |bytes: &[u8]| [PREAMBLE, bytes].concat();
     for (bytes, reason) in [
         (b"GET".to_vec(), "not a tokio-rdma software device"),
@@ -183,10 +191,10 @@ async fn a_bad_handshake_ends_that_connection_alone() {
     stranger.expect_close("truncated").await;
 
     assert_eq!(
-        client.run(write(Remote::default()), &[]).await,
+        client.run(Work::write(Remote::default(), &[])).await,
         Status::SUCCESS
     );
-    setup.connect_to(&mut listener, addr).await;
+    rig.connect_to(&mut listener, addr).await;
 }
 
 #[tokio::test]
@@ -207,18 +215,18 @@ async fn bad_frames_disconnect_and_touch_nothing() {
         (frame(0x21, &[&zero, &[1; 9]]), "does not fit"),
         (frame(0x22, &[&zero, &one]), "does not fit"),
     ] {
-        let (mut stranger, mut server) = Stranger::connect(&Setup::tcp()).await;
-        let target = server.private(16).await;
-        server.post(&[(read(Remote::default()), SIGNALED, &[target.part(0, 8)])]);
+        let (mut stranger, mut server) = Stranger::connect(&over_tcp()).await;
+        let target = server.private(&[0; 16]).await;
+        server.post([Work::read(Remote::default(), &[target.part(0, 8)])]);
         stranger.send(&bytes).await;
         stranger.expect_close(reason).await;
         server
-            .cm
+            .id
             .expect(CmEvent::Disconnected {
                 status: -libc::EPROTO,
             })
             .await;
-        server.cm.id.disconnect().await.unwrap();
+        server.id.cm.disconnect().await.unwrap();
         assert_eq!(
             (server.status().await, target.bytes()),
             (Status::WR_FLUSH_ERR, vec![0; 16])
@@ -228,20 +236,20 @@ async fn bad_frames_disconnect_and_touch_nothing() {
 
 #[tokio::test]
 async fn stalls_end_and_keep_nobody_out() {
-    let setup = Setup::tcp();
-    let (mut mid_frame, mut server) = Stranger::connect(&setup).await;
+    let rig = over_tcp();
+    let (mut mid_frame, mut server) = Stranger::connect(&rig).await;
     mid_frame.send(&[0x15, 0, 0, 9, 1]).await;
-    let (mut listener, addr) = setup.listen().await;
+    let (mut listener, addr) = rig.listen().await;
     let mut crowd = Vec::new();
     for _ in 0..260 {
         crowd.push(Stranger::dial(addr, &[]).await);
     }
-    setup.connect_to(&mut listener, addr).await;
+    rig.connect_to(&mut listener, addr).await;
     crowd.swap_remove(0).expect_close("oldest of 256").await;
     crowd.pop().unwrap().expect_close("stalled").await;
     mid_frame.expect_close("stalled inside a frame").await;
     server
-        .cm
+        .id
         .expect(CmEvent::Disconnected {
             status: -libc::ETIMEDOUT,
         })
@@ -251,16 +259,23 @@ async fn stalls_end_and_keep_nobody_out() {
 #[tokio::test]
 async fn a_peer_that_never_reads_is_owed_no_more_than_its_depth() {
     const LEN: u32 = 256 << 20;
-    let (mut stranger, mut server) = Stranger::connect(&Setup::tcp()).await;
-    let region = server.shared(LEN as usize).await;
+    let (mut stranger, mut server) = Stranger::connect(&over_tcp()).await;
+    let region = server.zeroed(LEN as usize, Access::all()).await;
     let reads: Vec<_> = (0..1000)
-        .flat_map(|seq| request(0x12, seq, LEN, region.at(0), &[]))
+        .flat_map(|seq| request(0x12, seq, LEN, region.remote(0), &[]))
         .collect();
     stranger.send(&reads).await;
-    tokio::time::sleep(Duration::from_millis(200)).await;
+    soon(stranger.0.peek(&mut [0])).await.unwrap();
+    // The device has begun to answer. Each of these round trips gives its one thread another turn,
+    // and so the chance to take more of the region than the socket holds.
+    let (mut bystander, _peer) = over_tcp().connect().await;
+    for _ in 0..LEN / (64 * 1024) {
+        let nothing = Work::write(Remote::default(), &[]);
+        assert_eq!(bystander.run(nothing).await, Status::SUCCESS);
+    }
 
     // Had the device buffered the region, it would not send this later change.
-    region.set(LEN as usize - 8, u64::MAX);
+    region.set_word(LEN as usize - 8, u64::MAX);
     let mut body = vec![0; 8 + 32 * 1024];
     for seq in 0..2u64 {
         for _ in 0..LEN / (32 * 1024) {
@@ -273,7 +288,7 @@ async fn a_peer_that_never_reads_is_owed_no_more_than_its_depth() {
         .expect(&frame(0x24, &[&2u64.to_be_bytes(), &[9]]))
         .await;
     server
-        .cm
+        .id
         .expect(CmEvent::Async(AsyncEvent::QP_REQ_ERR))
         .await;
 }
@@ -283,11 +298,11 @@ async fn dialling_another_kind_of_server_fails_clearly() {
     capture_log();
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let addr = listener.local_addr().unwrap();
-    let mut client = Setup::tcp().dial(addr).await;
+    let mut client = over_tcp().dial(addr, params(4, 4)).await;
     let (mut stream, _) = listener.accept().await.unwrap();
     stream.write_all(b"SSH-2.0\r\n").await.unwrap();
     client
-        .cm
+        .id
         .expect(CmEvent::ConnectError {
             status: -libc::EPROTO,
         })

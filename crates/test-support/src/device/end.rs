@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use tokio::time::timeout;
 use tokio_rdma_device::{
-    Access, Completion, CompletionQueue, Memory, Opcode, PostError, ProtectionDomain, QueuePair,
-    QueuePairSpec, QueueSizes, Registration, Remote, Segment, SendFlags, SendRequest, Status,
+    Access, Completion, CompletionQueue, Memory, PostError, ProtectionDomain, QueuePair,
+    QueuePairSpec, QueueSizes, Segment, SendRequest, Status,
 };
 
-use crate::rig::{Id, PATIENCE, QUIET};
+use super::{Buffer, Id, QUIET, Work};
+use crate::PATIENCE;
 
 pub const SIZES: QueueSizes = QueueSizes {
     send: 32,
@@ -20,128 +21,7 @@ pub const SIZES: QueueSizes = QueueSizes {
     inline: 64,
 };
 
-/// Registered memory that is never freed, so that no test can leave a device a dangling address.
-pub struct Buffer {
-    memory: Arc<Memory>,
-    pub registration: Box<dyn Registration>,
-}
-
-impl Buffer {
-    pub async fn new(domain: &dyn ProtectionDomain, content: &[u8], access: Access) -> Self {
-        let memory = Arc::new(Memory::zeroed(content.len()).unwrap());
-        memory.leak();
-        memory.write(0, content).unwrap();
-        let registration = domain.register(Arc::clone(&memory), access).await.unwrap();
-        Self {
-            memory,
-            registration,
-        }
-    }
-
-    pub fn remote(&self, offset: u64) -> Remote {
-        Remote {
-            addr: self.memory.addr() + offset,
-            rkey: self.registration.rkey(),
-        }
-    }
-
-    pub fn part(&self, offset: u64, len: u32) -> Segment {
-        Segment {
-            addr: self.memory.addr() + offset,
-            len,
-            lkey: self.registration.lkey(),
-        }
-    }
-
-    pub fn whole(&self) -> Segment {
-        self.part(0, self.memory.len().try_into().unwrap())
-    }
-
-    pub fn bytes(&self) -> Vec<u8> {
-        let mut bytes = vec![0; self.memory.len()];
-        self.memory.read(0, &mut bytes).unwrap();
-        bytes
-    }
-
-    pub fn word(&self, offset: usize) -> u64 {
-        u64::from_ne_bytes(*self.bytes()[offset..].first_chunk().unwrap())
-    }
-
-    pub fn fill(&self, byte: u8) {
-        self.memory
-            .write(0, &vec![byte; self.memory.len()])
-            .unwrap();
-    }
-
-    /// Deregisters, and gives the memory to look at.
-    pub async fn deregister(self) -> Arc<Memory> {
-        self.registration.deregister().await.unwrap();
-        self.memory
-    }
-}
-
-/// A request, with its segments. It is signalled unless said otherwise.
-#[derive(Clone)]
-pub struct Work {
-    id: u64,
-    opcode: Opcode,
-    flags: SendFlags,
-    segments: Vec<Segment>,
-}
-
-impl Work {
-    pub fn new(opcode: Opcode, segments: &[Segment]) -> Self {
-        Self {
-            id: 0xA1B2_C3D4_E5F6_0718,
-            opcode,
-            flags: SendFlags::SIGNALED,
-            segments: segments.to_vec(),
-        }
-    }
-
-    pub fn add(remote: Remote, addend: u64, prior: Segment) -> Self {
-        Self::new(Opcode::FetchAdd { remote, addend }, &[prior])
-    }
-
-    pub fn swap(remote: Remote, expected: u64, new: u64, prior: Segment) -> Self {
-        Self::new(
-            Opcode::CompareSwap {
-                remote,
-                expected,
-                new,
-            },
-            &[prior],
-        )
-    }
-
-    pub fn read(remote: Remote, into: &[Segment]) -> Self {
-        Self::new(Opcode::Read { remote }, into)
-    }
-
-    pub fn write(remote: Remote, from: &[Segment]) -> Self {
-        let immediate = None;
-        Self::new(Opcode::Write { remote, immediate }, from)
-    }
-
-    pub fn send(from: &[Segment]) -> Self {
-        Self::new(Opcode::Send { immediate: None }, from)
-    }
-
-    pub fn id(self, id: u64) -> Self {
-        Self { id, ..self }
-    }
-
-    pub fn with(mut self, flags: SendFlags) -> Self {
-        self.flags |= flags;
-        self
-    }
-
-    pub fn unsignalled(mut self) -> Self {
-        self.flags -= SendFlags::SIGNALED;
-        self
-    }
-}
-
+#[derive(Debug)]
 pub struct End {
     pub id: Id,
     pub domain: Arc<dyn ProtectionDomain>,
@@ -150,18 +30,17 @@ pub struct End {
 }
 
 impl End {
-    pub async fn new(id: Id) -> Self {
-        Self::with_completion_queue_of(id, 256).await
-    }
-
-    pub async fn with_completion_queue_of(id: Id, capacity: u32) -> Self {
+    pub(super) async fn new(id: Id, sizes: QueueSizes, completions: u32) -> Self {
         let device = id.cm.device().expect("the id knows its device");
         let domain = device.create_domain().await.unwrap();
-        let queue = device.create_completion_queue(capacity, 0).await.unwrap();
+        let queue = device
+            .create_completion_queue(completions, 0)
+            .await
+            .unwrap();
         let spec = QueuePairSpec {
             domain: Arc::clone(&domain),
             completions: Arc::clone(&queue),
-            sizes: SIZES,
+            sizes,
         };
         let queue_pair = id.cm.create_queue_pair(spec).await.unwrap();
         Self {
@@ -180,6 +59,16 @@ impl End {
     /// A buffer with every right.
     pub async fn shared(&self, content: &[u8]) -> Buffer {
         Buffer::new(&*self.domain, content, Access::all()).await
+    }
+
+    /// A buffer of `len` zeros, which cost nothing until they are touched.
+    pub async fn zeroed(&self, len: usize, access: Access) -> Buffer {
+        self.register(Arc::new(Memory::zeroed(len).unwrap()), access)
+            .await
+    }
+
+    pub async fn register(&self, memory: Arc<Memory>, access: Access) -> Buffer {
+        Buffer::register(&*self.domain, memory, access).await
     }
 
     pub fn try_post(&mut self, chain: impl IntoIterator<Item = Work>) -> Result<(), PostError> {
@@ -255,6 +144,11 @@ impl End {
             .expect("no completion came")
     }
 
+    /// The status of the next completion.
+    pub async fn status(&self) -> Status {
+        self.completion().await.status
+    }
+
     /// The ids and statuses of the next `count` completions.
     pub async fn outcomes(&self, count: usize) -> Vec<(u64, Status)> {
         let mut outcomes = Vec::new();
@@ -268,9 +162,4 @@ impl End {
     pub async fn assert_no_completion(&self) {
         assert_eq!(self.completion_within(QUIET).await, None);
     }
-}
-
-/// Bytes with no short period, so that a misplaced packet shows.
-pub fn pattern(len: usize) -> Vec<u8> {
-    (0..len).map(|i| (1 + i % 251 + i / 251) as u8).collect()
 }
