@@ -3,11 +3,12 @@
 use std::error::Error;
 use std::io::{self, BufWriter, Write};
 use std::net::IpAddr;
-use std::num::NonZeroU64;
+use std::num::{NonZeroU64, NonZeroUsize};
 use std::process::ExitCode;
 use std::time::Instant;
 
 use clap::Parser;
+use tokio::runtime;
 use tokio::task::JoinSet;
 use tokio_rdma::{Endpoint, Fabric, Options, Outcome, Polling, RemoteAtomicU64};
 
@@ -22,6 +23,9 @@ struct Args {
     /// How many tasks share them
     #[arg(long, value_name = "T", default_value = "1")]
     tasks: NonZeroU64,
+    /// Run them on this many worker threads, and not on the current-thread scheduler
+    #[arg(long, value_name = "W")]
+    workers: Option<NonZeroUsize>,
     /// The local address to connect from
     #[arg(long, value_name = "IP")]
     bind: Option<IpAddr>,
@@ -39,15 +43,23 @@ struct Args {
     fabric: Fabric,
 }
 
-#[tokio::main(flavor = "current_thread")]
-async fn main() -> ExitCode {
-    run(Args::parse())
-        .await
-        .map(|()| ExitCode::SUCCESS)
-        .unwrap_or_else(|error| {
-            eprintln!("error: {error}");
-            ExitCode::FAILURE
-        })
+fn main() -> ExitCode {
+    if let Err(error) = start(Args::parse()) {
+        eprintln!("error: {error}");
+        return ExitCode::FAILURE;
+    }
+    ExitCode::SUCCESS
+}
+
+fn start(args: Args) -> Result<(), Box<dyn Error>> {
+    let runtime = match args.workers {
+        None => runtime::Builder::new_current_thread().enable_all().build(),
+        Some(workers) => runtime::Builder::new_multi_thread()
+            .worker_threads(workers.get())
+            .enable_all()
+            .build(),
+    };
+    runtime?.block_on(run(args))
 }
 
 async fn run(args: Args) -> Result<(), Box<dyn Error>> {
@@ -56,6 +68,10 @@ async fn run(args: Args) -> Result<(), Box<dyn Error>> {
         .polling(args.poll)
         .build()?;
     eprintln!("fabric: {}", endpoint.fabric());
+    match args.workers {
+        None => eprintln!("scheduler: current-thread"),
+        Some(workers) => eprintln!("scheduler: multi-thread, workers = {workers}"),
+    }
 
     let options = Options::new().combine(!args.no_combine);
     let options = args.bind.into_iter().fold(options, Options::source);
@@ -65,8 +81,8 @@ async fn run(args: Args) -> Result<(), Box<dyn Error>> {
     let (adds, tasks) = (args.adds, args.tasks.get().min(args.adds));
     let start = Instant::now();
     let shares = (0..tasks).map(|task| adds / tasks + u64::from(task < adds % tasks));
-    let workers = shares.map(|share| count(counter.clone(), share, args.print_priors));
-    let results = JoinSet::from_iter(workers).join_all().await;
+    let counting = shares.map(|share| count(counter.clone(), share, args.print_priors));
+    let results = JoinSet::from_iter(counting).join_all().await;
     let elapsed = start.elapsed();
 
     let mut out = BufWriter::new(io::stdout());

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use test_support::Process;
 use tokio_rdma::{Connection, Endpoint, Fabric, Options, Polling};
-use tokio_rdma_load::{Load, Operation, Progress, Report};
+use tokio_rdma_load::{Load, Operation, Progress, Report, Scheduler};
 
 use crate::results::{Figure, Results};
 use crate::server;
@@ -31,6 +31,16 @@ pub fn endpoint() -> tokio_rdma::Result<Endpoint> {
         .fabric(Fabric::Auto)
         .polling(polling?)
         .build()
+}
+
+pub fn scheduler() -> Result<Scheduler> {
+    let workers = env::var("TOKIO_RDMA_BENCH_WORKERS")
+        .ok()
+        .map(|text| text.parse());
+    let workers = workers
+        .transpose()
+        .context("TOKIO_RDMA_BENCH_WORKERS is not a number above 0")?;
+    Ok(Scheduler(workers))
 }
 
 impl Harness {
@@ -56,12 +66,13 @@ impl Harness {
             device += ", on the instruction clock";
         }
         let place = if child.is_some() { "this host" } else { &addr };
-        println!("device: {device}\nserver: {place}");
+        let scheduler = scheduler()?;
+        println!("device: {device}\nscheduler: {scheduler}\nserver: {place}");
         println!("depths: {}\n", connection.depths());
         Ok(Self {
             server: connection.peer_addr(),
             duration: Duration::from_millis(millis),
-            results: Results::new(device, place, connection.depths()),
+            results: Results::new(device, scheduler, place, connection.depths()),
             filters: filters.iter().map(|&filter| filter.into()).collect(),
             _child: child,
             endpoint,

@@ -26,13 +26,18 @@ usage: cargo bench --bench suite -- [FILTER]...     the cases whose names start 
 Names start with latency, tasks, words, cas, update, read, write, send, serial, connect, lock,
 threads or scale. Those of scale open thousands of connections, and run only if a FILTER names them.
 
-  TOKIO_RDMA_BENCH_SERVER  HOST:PORT of a server. Without it, one is started on this host.
-  TOKIO_RDMA_BENCH_MILLIS  how long each case lasts (1000)
-  TOKIO_RDMA_BENCH_POLL    adaptive, events or busy (adaptive)
-  TOKIO_RDMA_FABRIC        verbs or soft. Without it: a card, else Soft-RoCE, else soft.";
+  TOKIO_RDMA_BENCH_SERVER   HOST:PORT of a server. Without it, one is started on this host.
+  TOKIO_RDMA_BENCH_MILLIS   how long each case lasts (1000)
+  TOKIO_RDMA_BENCH_POLL     adaptive, events or busy (adaptive)
+  TOKIO_RDMA_BENCH_WORKERS  how many workers run the tasks. Without it, the current thread does.
+                            threads and scale/ticker always use current-thread runtimes.
+  TOKIO_RDMA_FABRIC         verbs or soft. Without it: a card, else Soft-RoCE, else soft.";
 
-#[tokio::main(flavor = "current_thread")]
-async fn main() -> Result<()> {
+fn main() -> Result<()> {
+    harness::scheduler()?.start()?.block_on(dispatch())
+}
+
+async fn dispatch() -> Result<()> {
     let args: Vec<String> = env::args().skip(1).collect();
     let (flags, words): (Vec<&str>, Vec<&str>) = args
         .iter()

@@ -8,6 +8,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value, json};
 use tokio_rdma::Depths;
+use tokio_rdma_load::Scheduler;
 
 use crate::plot::Plot;
 
@@ -46,22 +47,24 @@ const PLOTS: &[(&str, &str, &str, &str, &[Line])] = &[
 ];
 
 pub struct Results {
-    device: String,
+    /// The device and the scheduler, for the titles of plots.
+    label: String,
     json: Value,
     cases: Vec<(String, Vec<Figure>)>,
 }
 
 impl Results {
-    pub fn new(device: String, server: &str, depths: Depths) -> Self {
+    pub fn new(device: String, scheduler: Scheduler, server: &str, depths: Depths) -> Self {
         let json = json!({
             "device": device,
+            "scheduler": scheduler.to_string(),
             "server": server,
             "initiator_depth": depths.initiator_depth(),
             "responder_resources": depths.responder_resources(),
         });
         let cases = Vec::new();
         Self {
-            device,
+            label: format!("{device}, {scheduler}"),
             json,
             cases,
         }
@@ -124,7 +127,7 @@ impl Results {
             let lines = lines.map(|&(label, prefix)| (label, self.points(prefix, y)));
             let lines = Vec::from_iter(lines.filter(|(_, points)| points.len() > 1));
             if !lines.is_empty() {
-                let title = format!("{title}: {}", self.device);
+                let title = format!("{title}: {}", self.label);
                 let plot = Plot { title, x, y, lines };
                 write(&format!("{file}.svg"), plot.to_string())?;
             }

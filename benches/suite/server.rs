@@ -31,7 +31,9 @@ const RECEIVES: u32 = 64;
 /// Starts a server in a process of its own, which ends when it is dropped or this process ends.
 pub fn spawn() -> Result<(Process, SocketAddr)> {
     let mut command = Command::new(env::current_exe()?);
-    command.arg("--child");
+    command
+        .arg("--child")
+        .env_remove("TOKIO_RDMA_BENCH_WORKERS");
     // The instruction clock leaps over any timeout while the guest waits for a file.
     Ok(Process::try_serve(command, Duration::MAX)?)
 }

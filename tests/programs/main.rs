@@ -52,7 +52,8 @@ fn three_clients_see_every_prior_value_once() {
     let adds = if fabric() == "soft" { 100_000 } else { 2_000 };
     let (server, addr) = server("");
     let args = format!("--adds {adds} --tasks 64 --print-priors");
-    let clients = [(); 3].map(|()| Process::spawn(client(addr, &args)));
+    let clients = ["", "--workers 1", "--workers 2"]
+        .map(|workers| Process::spawn(client(addr, &format!("{args} {workers}"))));
     let seen = clients.map(|client| priors(client.wait().success()));
     assert_each_once(seen.concat(), 0..3 * adds);
     assert_eq!(

@@ -18,6 +18,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use tokio_rdma::Fabric;
+use tokio_rdma_load::Scheduler;
 
 use crate::exit::{Context, Failure, Status};
 
@@ -72,8 +73,11 @@ fn main() -> ExitCode {
 }
 
 fn run(Cli { fabric, command }: Cli) -> Result<Status, Failure> {
-    let mut runtime = tokio::runtime::Builder::new_current_thread();
-    let runtime = runtime.enable_all().build().context("cannot start")?;
+    let scheduler = match &command {
+        Command::Bench(args) => args.scheduler(),
+        _ => Scheduler::default(),
+    };
+    let runtime = scheduler.start().context("cannot start")?;
     let result = runtime.block_on(async {
         match command {
             Command::Serve(args) => serve::run(fabric, args).await,

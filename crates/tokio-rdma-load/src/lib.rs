@@ -24,12 +24,14 @@
 
 mod atomics;
 mod load;
+mod scheduler;
 
 use std::fmt;
 
 pub use atomics::{CompareExchange, FetchAdd};
 pub use hdrhistogram::Histogram;
 pub use load::{Load, Progress, Report};
+pub use scheduler::Scheduler;
 
 /// What one task does again and again.
 pub trait Operation: Send + 'static {

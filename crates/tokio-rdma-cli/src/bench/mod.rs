@@ -2,12 +2,15 @@
 
 mod chart;
 
+use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 use tokio_rdma::{Access, Descriptor, Domain, Endpoint, Fabric, Options, RemoteAtomicU64, Request};
-use tokio_rdma_load::{self as load, CompareExchange, FetchAdd, Load, Operation, Report};
+use tokio_rdma_load::{
+    self as load, CompareExchange, FetchAdd, Load, Operation, Report, Scheduler,
+};
 
 use crate::exit::{Failure, Status};
 use crate::{Format, fabric, output, parse};
@@ -33,6 +36,9 @@ pub struct Args {
     )]
     #[arg(value_parser = clap::value_parser!(u16).range(1..))]
     tasks: Vec<u16>,
+    /// Run the tasks on this many worker threads, up to 1024, and not on the current thread
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    workers: Option<u16>,
     /// The length of each run
     #[arg(long, default_value = "2s", value_parser = parse::duration)]
     duration: Duration,
@@ -41,6 +47,15 @@ pub struct Args {
     no_combine: bool,
     #[command(flatten)]
     format: Format,
+}
+
+impl Args {
+    pub fn scheduler(&self) -> Scheduler {
+        Scheduler(
+            self.workers
+                .and_then(|workers| NonZeroUsize::new(workers.into())),
+        )
+    }
 }
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum, Serialize)]
@@ -61,6 +76,7 @@ struct Results {
     responder_resources: u8,
     op: Kind,
     combine: bool,
+    scheduler: String,
     runs: Vec<Run>,
 }
 
@@ -113,6 +129,7 @@ pub async fn run(fabric: Fabric, args: Args) -> Result<Status, Failure> {
         responder_resources: depths.responder_resources(),
         op: args.op,
         combine: !args.no_combine,
+        scheduler: args.scheduler().to_string(),
         runs: Vec::new(),
     };
     let json = args.format.json;
@@ -200,8 +217,8 @@ impl Results {
             "software, not a card"
         };
         format!(
-            "{what} on {} ({nature}), initiator_depth {}, responder_resources {}",
-            self.device, self.initiator_depth, self.responder_resources
+            "{what} on {} ({nature}), {}, initiator_depth {}, responder_resources {}",
+            self.device, self.scheduler, self.initiator_depth, self.responder_resources
         )
     }
 }

@@ -7,14 +7,21 @@ use crate::rig::*;
 #[test]
 fn benchmarks_disturb_neither_counters_nor_each_other() {
     let (_server, addr) = serve("--counter orders=41");
-    let running = ["--op add", "--op add --no-combine", "--op cas"].map(|options| {
+    let cases = [
+        ("--op add", "current-thread"),
+        ("--op add --no-combine", "current-thread"),
+        ("--op cas", "current-thread"),
+        ("--op add --workers 2", "2 workers"),
+    ];
+    let running = cases.map(|(options, _)| {
         let args = format!("bench {addr} --tasks 1,8 --duration 200ms --json {options}");
         Process::spawn(cli(&args))
     });
-    for ended in running.map(Process::wait) {
+    for (ended, (_, scheduler)) in running.map(Process::wait).into_iter().zip(cases) {
         assert_exit(&ended, 0, "");
         let results = json(&ended);
         assert_eq!(results["fabric"], fabric().to_string());
+        assert_eq!(results["scheduler"], scheduler);
         for (index, tasks) in [1, 8].into_iter().enumerate() {
             let run = &results["runs"][index];
             let number = |key: &str| run[key].as_u64().unwrap();
@@ -52,6 +59,14 @@ fn it_needs_no_counter_and_draws_a_histogram() {
         lines[3].starts_with("  < ") && lines[3].ends_with('#'),
         "{lines:?}"
     );
+}
+
+#[test]
+fn a_number_of_workers_that_cannot_run_is_a_wrong_command_line() {
+    for workers in [0, 1025] {
+        let ended = run(&format!("bench {} --workers {workers}", vacant_addr()));
+        assert_exit(&ended, 2, "1..=1024");
+    }
 }
 
 #[test]
