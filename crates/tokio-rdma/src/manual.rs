@@ -1,0 +1,35 @@
+//! The manual, with a page for each topic. This module exists only in the documentation.
+
+/// Makes a module of each page in `docs`, so that rustdoc shows it and compiles its examples.
+macro_rules! pages {
+    ($($(#[$attribute:meta])* $name:ident: $file:literal,)*) => {$(
+        $(#[$attribute])*
+        #[doc = include_str!(concat!("../docs/", $file))]
+        // The pages link to each other's files. Here each of them is a module's page.
+        #[doc = r#"
+<script>
+for (const link of document.querySelectorAll(".docblock a")) {
+    const page = link.getAttribute("href").match(/^([a-z-]+)\.md(#.*)?$/);
+    if (page) link.href = `../${page[1].replaceAll("-", "_")}/index.html${page[2] ?? ""}`;
+}
+</script>"#]
+        pub mod $name {}
+    )*};
+}
+
+pages! {
+    architecture: "architecture.md",
+    command: "command.md",
+    guarantees: "guarantees.md",
+    negotiation: "negotiation.md",
+    objects: "objects.md",
+    ordering: "ordering.md",
+    performance: "performance.md",
+    setup: "setup.md",
+    #[cfg(any(feature = "testing", not(doctest)))]
+    testing: "testing.md",
+    troubleshooting: "troubleshooting.md",
+    wire_formats: "wire-formats.md",
+    wire_names: "wire-names.md",
+    wire_soft: "wire-soft.md",
+}
