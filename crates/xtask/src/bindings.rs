@@ -6,13 +6,6 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-pub const HELP: &str = "\
-Regenerate the bindings of libibverbs and librdmacm
-
-usage: cargo xtask bindings
-
-Runs bindgen over the installed headers: `apt-get install bindgen librdmacm-dev`.";
-
 const HEADER: &str = "/usr/include/rdma/rdma_cma.h";
 const OUTPUT: &str = "../tokio-rdma-verbs/src/linux/sys/bindings.rs";
 
@@ -42,8 +35,7 @@ use libc::{pthread_cond_t, pthread_mutex_t};
 
 ";
 
-pub fn main(args: &[String]) -> Result<()> {
-    ensure!(args.is_empty(), "`cargo xtask bindings` takes no arguments");
+pub fn main() -> Result<()> {
     // bindgen anchors a pattern without grouping its alternatives.
     let group = |pattern: &str| format!("({pattern})");
     let bindgen = Command::new("bindgen")

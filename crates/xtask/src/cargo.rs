@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use serde_json::Value;
+use cargo_metadata::{Message, Metadata, MetadataCommand, Package};
 
 use crate::process;
 
@@ -32,41 +32,70 @@ pub fn command(subcommand: &str) -> Command {
 
 /// What `cargo metadata` says of the workspace's own packages.
 #[derive(Debug)]
-pub struct Workspace(Value);
+pub struct Workspace(Metadata);
 
 impl Workspace {
     pub fn load() -> Result<Self> {
-        let json = process::output(command("metadata").args(["--no-deps", "--format-version=1"]))?;
-        Ok(Self(serde_json::from_str(&json)?))
+        Ok(Self(
+            MetadataCommand::new()
+                .current_dir(root())
+                .no_deps()
+                .exec()?,
+        ))
+    }
+
+    /// A Cargo command for the whole workspace, with every feature that needs no system package.
+    /// All tests use these same features, so that the dependencies are built once.
+    pub fn command(&self, subcommand: &str) -> Command {
+        let mut command = command(subcommand);
+        command.arg("--workspace");
+        for feature in self.features("tokio-rdma") {
+            if !matches!(feature, "default" | "rdma-sys") {
+                command.arg(format!("--features=tokio-rdma/{feature}"));
+            }
+        }
+        command
     }
 
     pub fn target_dir(&self) -> &Path {
-        Path::new(text(&self.0["target_directory"]))
+        self.0.target_directory.as_std_path()
     }
 
     /// The name and version of each package that goes to the registry.
-    pub fn published(&self) -> impl Iterator<Item = (&str, &str)> {
-        items(&self.0["packages"])
-            .filter(|package| package["publish"].is_null())
-            .map(|package| (text(&package["name"]), text(&package["version"])))
+    pub fn published(&self) -> impl Iterator<Item = (&str, String)> {
+        let published = self
+            .0
+            .packages
+            .iter()
+            .filter(|package| package.publish.is_none());
+        published.map(|package| (package.name.as_str(), package.version.to_string()))
     }
 
     /// The names of a package's features.
     pub fn features(&self, package: &str) -> impl Iterator<Item = &str> {
-        let features = self.package(package)["features"].as_object();
-        features.into_iter().flatten().map(|(name, _)| &**name)
+        let features = self
+            .package(package)
+            .into_iter()
+            .flat_map(|package| package.features.keys());
+        features.map(String::as_str)
     }
 
     /// The names of a package's integration tests.
     pub fn tests(&self, package: &str) -> impl Iterator<Item = &str> {
-        items(&self.package(package)["targets"])
-            .filter(|target| target["kind"][0] == "test")
-            .map(|target| text(&target["name"]))
+        let targets = self
+            .package(package)
+            .into_iter()
+            .flat_map(|package| &package.targets);
+        targets
+            .filter(|target| target.is_test())
+            .map(|target| &*target.name)
     }
 
-    fn package(&self, name: &str) -> &Value {
-        let found = items(&self.0["packages"]).find(|package| package["name"] == name);
-        found.unwrap_or(&Value::Null)
+    fn package(&self, name: &str) -> Option<&Package> {
+        self.0
+            .packages
+            .iter()
+            .find(|package| package.name.as_str() == name)
     }
 }
 
@@ -75,40 +104,34 @@ impl Workspace {
 pub struct Artifact {
     /// The name of its target.
     pub name: String,
-    /// `bin`, `example`, `test` or `bench`.
-    pub kind: String,
+    /// Whether it is an integration test.
+    pub is_suite: bool,
     pub package_dir: PathBuf,
     pub path: PathBuf,
 }
 
+/// What makes Cargo print the messages that [`executables`] reads.
+pub const JSON_MESSAGES: &str = "--message-format=json-render-diagnostics";
+
 /// Runs a Cargo command that builds, and lists the executables.
 pub fn build(command: &mut Command) -> Result<Vec<Artifact>> {
-    executables(&process::output(
-        command.arg("--message-format=json-render-diagnostics"),
-    )?)
+    executables(&process::output(command.arg(JSON_MESSAGES))?)
 }
 
 /// The executables that Cargo's JSON messages name.
 pub fn executables(messages: &str) -> Result<Vec<Artifact>> {
     let mut artifacts = Vec::new();
-    for line in messages.lines() {
-        let message: Value = serde_json::from_str(line).context("Cargo's output is not JSON")?;
-        if let Some(path) = message["executable"].as_str() {
+    for message in Message::parse_stream(messages.as_bytes()) {
+        if let Message::CompilerArtifact(built) = message.context("cannot read Cargo's output")?
+            && let Some(path) = built.executable
+        {
             artifacts.push(Artifact {
-                name: text(&message["target"]["name"]).into(),
-                kind: text(&message["target"]["kind"][0]).into(),
-                package_dir: Path::new(text(&message["manifest_path"])).with_file_name(""),
+                is_suite: built.target.is_test(),
+                name: built.target.name,
+                package_dir: built.manifest_path.with_file_name("").into(),
                 path: path.into(),
             });
         }
     }
     Ok(artifacts)
-}
-
-fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
-}
-
-fn items(value: &Value) -> impl Iterator<Item = &Value> {
-    value.as_array().into_iter().flatten()
 }

@@ -3,56 +3,69 @@
 pub mod bench;
 pub mod interop;
 mod perftest;
+mod programs;
 mod site;
-mod stage;
 
-use anyhow::{Context, Result, bail};
+use std::net::SocketAddr;
 
+use anyhow::{Context, Result};
+
+pub use self::programs::release_build;
 use self::site::{Rate, Site};
-pub use self::stage::release_build;
-use self::stage::{STAGED, Stage};
 use crate::debian;
 
-pub const HELP: &str = "\
-Measures this library beside tuned C, perftest, async-rdma and rdma-io
-
-usage: cargo xtask compare [--quick | --peers | --transfers]
-
-Runs on a card if there is one, else in one boot of the guest on the instruction clock. Each figure
-is the median of three runs. A run that has not ended after 30 s is reported as a hang. Without an
-option, all three tables are printed:
-
-  --quick      counter_client against tuned C, beside the targets
-  --peers      atomics, in each polling mode and by each peer
-  --transfers  READ and WRITE of 64 KiB against perftest";
+/// Measures this library beside tuned C, perftest, async-rdma and rdma-io
+///
+/// Runs on a card if there is one, else in one boot of the guest on the instruction clock. Each
+/// figure is the median of three runs. A run that has not ended after 30 s is reported as a hang.
+/// Without an option, every table is printed.
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// counter_client against tuned C, beside the targets. It builds no peer
+    #[arg(long)]
+    quick: bool,
+    /// Atomics, in each polling mode and by each peer
+    #[arg(long)]
+    peers: bool,
+    /// READ and WRITE of 64 KiB against perftest
+    #[arg(long)]
+    transfers: bool,
+    /// This is the staged copy, beside a device
+    #[arg(long, hide = true)]
+    staged: bool,
+}
 
 /// How many operations are in flight, in the columns of the peers' table.
 const WINDOWS: [u64; 3] = [1, 16, 64];
 /// A card is about this many times as fast as the guest, and its runs are that much longer.
 const CARD_FACTOR: u64 = 100;
 
-pub fn main(args: &[String]) -> Result<()> {
-    let staged = args.strip_prefix(&[STAGED.into()]);
-    let [quick, peers, transfers] = match staged.unwrap_or(args) {
-        [] => [true; 3],
-        [option] => ["--quick", "--peers", "--transfers"].map(|name| name == option),
-        _ => [false; 3],
-    };
-    if !(quick || peers || transfers) {
-        bail!(HELP);
-    }
-    if staged.is_none() {
+pub fn main(args: Args) -> Result<()> {
+    let all = !(args.quick || args.peers || args.transfers);
+    let [quick, peers, transfers] =
+        [args.quick, args.peers, args.transfers].map(|part| part || all);
+    if !args.staged {
         let mut targets = vec!["--example=counter_server"];
         targets.extend(transfers.then_some("--bench=suite"));
-        let stage = Stage::new(&targets)?;
-        stage.add_tuned_c()?;
+        let stage = programs::stage(&targets)?;
+        programs::add_c(&stage, "benches/c/tuned.c", "tuned")?;
         if peers || transfers {
             debian::install(&["perftest"])?;
         }
         if peers {
-            stage.add_peers()?;
+            programs::add_peers(&stage)?;
         }
-        return stage.run("compare", args, None);
+        let parts = [
+            (quick, "--quick"),
+            (peers, "--peers"),
+            (transfers, "--transfers"),
+        ];
+        let parts = Vec::from_iter(
+            parts
+                .into_iter()
+                .filter_map(|(on, flag)| on.then_some(flag)),
+        );
+        return programs::run_on_device(&stage, "compare", &parts, None);
     }
 
     let site = &Site::find()?;
@@ -80,7 +93,7 @@ fn count(site: &Site, in_guest: u64) -> u64 {
 /// A `counter_server`, and what tuned C makes of it.
 struct Counter<'a> {
     site: &'a Site,
-    addr: String,
+    addr: SocketAddr,
     /// Its address and key.
     word: String,
     /// For each of `WINDOWS`.
@@ -88,7 +101,7 @@ struct Counter<'a> {
 }
 
 impl<'a> Counter<'a> {
-    fn new(site: &'a Site, addr: String) -> Result<Self> {
+    fn new(site: &'a Site, addr: SocketAddr) -> Result<Self> {
         let output = site.run(&format!("tuned {addr} 1 1"))?;
         let output = output.context("tuned C hangs")?;
         let said = |key| {
@@ -96,6 +109,7 @@ impl<'a> Counter<'a> {
             value.with_context(|| format!("tuned C did not print `{key}`"))
         };
         println!("device: {}, {}", site.device, said("depths: ")?);
+        println!("scheduler: current-thread");
         let mut counter = Self {
             site,
             addr,

@@ -1,7 +1,9 @@
 //! Installing system packages.
 
 use std::io::ErrorKind;
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
+use std::{env, fmt};
 
 use anyhow::{Context, Result, bail};
 
@@ -16,13 +18,48 @@ pub fn install(packages: &[&str]) -> Result<()> {
     let list = missing.join(" ");
     process::heading(&format!("Installing {list}"));
     update()?;
-    let install = ["install", "-y", "--no-install-recommends"];
+    let install = [
+        "install",
+        "-qq",
+        "-o=Dpkg::Use-Pty=0",
+        "--no-install-recommends",
+    ];
     process::run(apt_get()?.args(install).args(&missing))
         .with_context(|| format!("as root, run `apt-get install {list}`"))
 }
 
+/// This system does not package the libclang that rdma-sys needs.
+#[derive(Debug)]
+pub struct NoLibclang;
+
+impl fmt::Display for NoLibclang {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(
+            "rdma-sys builds only with libclang 14, which this system does not package. Set \
+             LIBCLANG_PATH to a copy, or use Debian 12",
+        )
+    }
+}
+
+impl std::error::Error for NoLibclang {}
+
+/// Installs what building rdma-sys needs, and gives the value for `LIBCLANG_PATH`.
+pub fn libclang() -> Result<PathBuf> {
+    install(&["pkg-config", "libibverbs-dev", "librdmacm-dev"])?;
+    if let Some(path) = env::var_os("LIBCLANG_PATH").filter(|path| !path.is_empty()) {
+        return Ok(path.into());
+    }
+    // The bindgen that rdma-sys uses panics with later versions.
+    let package = "libclang-14-dev";
+    if !offers(package)? {
+        bail!(NoLibclang);
+    }
+    install(&[package])?;
+    Ok("/usr/lib/llvm-14/lib".into())
+}
+
 /// Whether `package` is installed, or can be.
-pub fn offers(package: &str) -> Result<bool> {
+fn offers(package: &str) -> Result<bool> {
     if missing(&[package])?.is_empty() {
         return Ok(true);
     }
@@ -45,8 +82,7 @@ fn missing<'a>(packages: &[&'a str]) -> Result<Vec<&'a str>> {
     let states = match query {
         Err(error) if error.kind() == ErrorKind::NotFound => bail!(
             "this command needs Debian 12 or 13, for the packages {}. Run it in a Debian \
-             container, which needs no privileges. Plain `cargo test` works anywhere, on the \
-             software device",
+             container, which needs no privileges. Plain `cargo test` needs none of them",
             packages.join(", ")
         ),
         query => String::from_utf8(query?.stdout)?,
@@ -63,7 +99,7 @@ fn apt_get() -> Result<Command> {
     let is_root = process::output(Command::new("id").arg("-u"))?.trim() == "0";
     let mut command = Command::new(if is_root { "env" } else { "sudo" });
     command.args(["DEBIAN_FRONTEND=noninteractive", "apt-get"]);
-    // Standard output belongs to the program that runs in the guest.
-    command.stdout(std::io::stderr());
+    // It only lists the steps. Errors go to standard error.
+    command.stdout(Stdio::null());
     Ok(command)
 }

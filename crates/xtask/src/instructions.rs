@@ -5,24 +5,31 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
 use crate::{cargo, debian, process};
 
-pub const HELP: &str = "\
-Counts our instructions and allocations per fetch_add, and fails if they have slipped
-
-usage: cargo xtask instructions [--profile] [--tasks N] [--combine]
-
-16 tasks on a current-thread runtime add to one word, uncombined, on a device that completes each
-request inside its post. Callgrind counts the user-space instructions of a short and a long run, and
-their difference is divided by the extra adds. An instruction belongs to the nearest function up the
-call stack that is ours, Tokio's or the device's. So ours are the library, the caller's loop, what
-was inlined into them, and what they call in std and libc. The provider's post and poll are absent.
-
-  --profile   also list the functions, and say where callgrind's files are
-  --tasks N   another number of tasks, for which no limit holds
-  --combine   leave combining on, for which no limit holds";
+/// Counts our instructions and allocations per fetch_add, and fails if they have slipped
+///
+/// 16 tasks on a current-thread runtime add to one word, uncombined, on a device that completes each
+/// request inside its post. Callgrind counts the user-space instructions of a short and a long run,
+/// and their difference is divided by the extra adds. An instruction belongs to the nearest function
+/// up the call stack that is ours, Tokio's or the device's. So ours are the library, the caller's
+/// loop, what was inlined into them, and what they call in std and libc. The provider's post and
+/// poll are absent.
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// Also list the functions, and say where callgrind's files are
+    #[arg(long = "profile")]
+    list: bool,
+    /// Another number of tasks, for which no limit holds
+    #[arg(long, value_name = "N", default_value_t = TASKS)]
+    #[arg(value_parser = clap::value_parser!(u64).range(1..=ADDS))]
+    tasks: u64,
+    /// Leave combining on, for which no limit holds
+    #[arg(long)]
+    combine: bool,
+}
 
 const TASKS: u64 = 16;
 const LIMIT: f64 = 400.0;
@@ -39,21 +46,12 @@ enum Owner {
 /// Instructions, by owner and function.
 type Profile = HashMap<(Owner, String), f64>;
 
-pub fn main(args: &[String]) -> Result<()> {
-    let (mut list, mut tasks, mut combine) = (false, TASKS, false);
-    let mut args = args.iter();
-    while let Some(arg) = args.next() {
-        match &**arg {
-            "--profile" => list = true,
-            "--combine" => combine = true,
-            "--tasks" => {
-                let number = args.next().and_then(|number| number.parse().ok());
-                let number = number.filter(|number| (1..=ADDS).contains(number));
-                tasks = number.with_context(|| format!("--tasks takes 1 to {ADDS}"))?;
-            }
-            _ => bail!("there is no option {arg}\n\n{HELP}"),
-        }
-    }
+pub fn main(args: Args) -> Result<()> {
+    let Args {
+        list,
+        tasks,
+        combine,
+    } = args;
     debian::install(&["valgrind"])?;
     let built = cargo::build(&mut crate::compare::release_build(&["--bin=adds"]))?;
     let program = built.iter().find(|artifact| artifact.name == "adds");

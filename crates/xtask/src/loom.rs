@@ -6,26 +6,24 @@ use anyhow::{Context, Result, ensure};
 
 use crate::{cargo, process, suite};
 
-pub const HELP: &str = "\
-Checks the slot, wake-up and arm-then-poll code with loom
+/// Checks the slot, wake-up and arm-then-poll code with loom
+///
+/// LOOM_MAX_PREEMPTIONS=3 searches deeper, and takes much longer.
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// Only the models whose names start with this
+    filter: Option<String>,
+}
 
-usage: cargo xtask loom [FILTER]
-
-LOOM_MAX_PREEMPTIONS=3 searches deeper, and takes much longer.";
-
-pub fn main(args: &[String]) -> Result<()> {
+pub fn main(args: Args) -> Result<()> {
     // Unlike RUSTFLAGS, this sets the flag for the one crate and rebuilds none of its dependencies.
     let mut build = cargo::command("rustc");
     build.args(["--package=tokio-rdma", "--lib", "--profile=test"]);
-    build.args([
-        "--message-format=json-render-diagnostics",
-        "--",
-        "--cfg=tokio_rdma_loom",
-    ]);
+    build.args([cargo::JSON_MESSAGES, "--", "--cfg=tokio_rdma_loom"]);
     let models = cargo::executables(&process::output(&mut build)?)?.pop();
     let models = models.context("Cargo built no test executable")?;
 
-    let filter = format!("queue::model::{}", args.first().map_or("", String::as_str));
+    let filter = format!("queue::model::{}", args.filter.unwrap_or_default());
     let passed = suite::count_passed(Command::new(models.path).arg(filter))?;
     ensure!(passed > 0, "no model ran");
     Ok(())

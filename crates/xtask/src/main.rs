@@ -2,6 +2,7 @@
 
 mod api;
 mod bindings;
+mod card;
 mod cargo;
 mod compare;
 mod debian;
@@ -9,55 +10,98 @@ mod instructions;
 mod loom;
 mod package;
 mod process;
+mod release;
 mod soak;
+mod stage;
 mod suite;
 mod test;
 mod valgrind;
 mod vm;
 
-use std::env;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use clap::Parser;
 
-/// A command's name, its help text, and the function that takes its arguments.
-type Task = (&'static str, &'static str, fn(&[String]) -> Result<()>);
-
-const TASKS: &[Task] = &[
-    ("test", test::HELP, test::main),
-    ("vm", vm::HELP, vm::main),
-    ("loom", loom::HELP, loom::main),
-    ("valgrind", valgrind::HELP, valgrind::main),
-    ("soak", soak::HELP, soak::main),
-    ("run-suites", suite::HELP, suite::main),
-    ("bindings", bindings::HELP, bindings::main),
-    ("api", api::HELP, api::main),
-    ("package", package::HELP, package::main),
-    ("bench", compare::bench::HELP, compare::bench::main),
-    ("compare", compare::HELP, compare::main),
-    ("interop", compare::interop::HELP, compare::interop::main),
-    ("instructions", instructions::HELP, instructions::main),
-];
+/// Development commands
+#[derive(Debug, Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    Test(test::Args),
+    Vm(vm::Args),
+    Loom(loom::Args),
+    Valgrind(valgrind::Args),
+    Soak(soak::Args),
+    RunSuites(suite::Args),
+    /// Regenerates the bindings of libibverbs and librdmacm
+    ///
+    /// Runs bindgen over the installed headers: `apt-get install bindgen librdmacm-dev`.
+    Bindings,
+    Api(api::Args),
+    Released(release::Args),
+    Package(package::Args),
+    Bench(compare::bench::Args),
+    Compare(compare::Args),
+    Interop(compare::interop::Args),
+    Instructions(instructions::Args),
+    /// Installs what building rdma-sys needs, and prints the value for LIBCLANG_PATH
+    Libclang,
+}
 
 fn main() -> ExitCode {
-    let args: Vec<String> = env::args().skip(1).collect();
-    let name = args.first().map_or("", String::as_str);
-    let Some((_, help, run)) = TASKS.iter().find(|task| task.0 == name) else {
-        eprintln!("usage: cargo xtask COMMAND [--help]\n");
-        for (name, help, _) in TASKS {
-            eprintln!("  {name:14}{}", help.lines().next().unwrap_or_default());
-        }
-        let asked = matches!(name, "help" | "--help" | "-h");
-        return ExitCode::from(if asked { 0 } else { 2 });
+    let result = match Task::parse() {
+        Task::Test(args) => test::main(args),
+        Task::Vm(args) => vm::main(args),
+        Task::Loom(args) => loom::main(args),
+        Task::Valgrind(args) => valgrind::main(args),
+        Task::Soak(args) => soak::main(args),
+        Task::RunSuites(args) => suite::main(args),
+        Task::Bindings => bindings::main(),
+        Task::Api(args) => api::main(args),
+        Task::Released(args) => release::main(args),
+        Task::Package(args) => package::main(args),
+        Task::Bench(args) => compare::bench::main(args),
+        Task::Compare(args) => compare::main(args),
+        Task::Interop(args) => compare::interop::main(args),
+        Task::Instructions(args) => instructions::main(args),
+        Task::Libclang => debian::libclang().map(|dir| println!("{}", dir.display())),
     };
-    if matches!(args.get(1).map(String::as_str), Some("--help" | "-h")) {
-        println!("{help}");
-        return ExitCode::SUCCESS;
-    }
-    let Err(error) = run(&args[1..]) else {
+    let Err(error) = result else {
         return ExitCode::SUCCESS;
     };
     eprintln!("xtask: {error:#}");
     let failed = error.downcast_ref::<process::Failed>();
     ExitCode::from(failed.map_or(1, |failed| failed.code))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(line: &str) -> Result<Task, clap::Error> {
+        Task::try_parse_from(["xtask"].into_iter().chain(line.split(' ')))
+    }
+
+    #[test]
+    fn the_documented_forms_are_understood() {
+        for line in [
+            "test --host --layout --device",
+            "test --suite api fetch_add --suite guest -- --nocapture",
+            "test --siw --rdma-core 65",
+            "vm -- ls -l",
+            "vm ls -l",
+            "vm --newest-kernel -- uname -r",
+            "valgrind --exact name",
+            "soak verbs 30",
+            "run-suites dir binary -- --nocapture",
+            "bench update lock",
+            "compare --quick",
+            "instructions --profile --tasks 1 --combine",
+            "package --features --crates --git",
+        ] {
+            parse(line).unwrap_or_else(|error| panic!("{line}: {error}"));
+        }
+        for line in ["test --hots", "vm", "soak fast", "instructions --tasks 0"] {
+            assert!(parse(line).is_err(), "{line}");
+        }
+    }
 }

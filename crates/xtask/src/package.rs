@@ -1,66 +1,96 @@
 //! Proof that the crates work for someone who has no checkout.
 
-use std::io::{BufRead, BufReader};
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
-use std::{env, fs};
+use std::process::Command;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, ensure};
+use tempfile::TempDir;
+use test_support::{PATIENCE, Process};
 
 use crate::cargo::{self, Workspace};
-use crate::process::{self, Scratch};
+use crate::{debian, process};
 
-pub const HELP: &str = "\
-Checks that the published crates work outside the checkout
-
-usage: cargo xtask package [--features] [--crates] [--git]
-
-It uses the files as they are now, committed or not. With no part named, all three run:
-
-  --features  each feature of each crate builds alone. `rdma-sys` needs what `test --layout` installs.
-  --crates    from what `cargo package` makes, a new crate runs the quickstart, and `cargo install`
-              gives a working `tokio-rdma`. It needs Cargo 1.90.
-  --git       the same from a git URL";
+/// Checks that the published crates work outside the checkout
+///
+/// It uses the files as they are now, committed or not. With no part named, all three run.
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// Each feature of each crate builds alone
+    #[arg(long)]
+    features: bool,
+    /// From what `cargo package` makes, a new crate runs the quickstart, the manual is whole, and
+    /// `cargo install` gives a working `tokio-rdma`. It needs Cargo 1.90
+    #[arg(long)]
+    crates: bool,
+    /// The quickstart and the command work from a git URL too
+    #[arg(long)]
+    git: bool,
+}
 
 const COMMAND_CRATE: &str = "tokio-rdma-cli";
 const REQUIRED_FILES: &[&str] = &["LICENSE-APACHE", "LICENSE-MIT", "README.md"];
 const QUICKSTART_PRINTS: &str = "prior value: 0\nprior value: 1\nprior value: 2\n3 on soft\n";
-/// Where Debian has the one version with which rdma-sys builds.
-const LIBCLANG: &str = "/usr/lib/llvm-14/lib";
 
-pub fn main(args: &[String]) -> Result<()> {
-    let is_part = |arg: &&String| matches!(arg.as_str(), "--features" | "--crates" | "--git");
-    if let Some(unknown) = args.iter().find(|arg| !is_part(arg)) {
-        bail!("there is no option {unknown}\n\n{HELP}");
-    }
-    let wanted = |part: &str| args.is_empty() || args.iter().any(|arg| arg == part);
-    let workspace = Workspace::load()?;
+pub fn main(args: Args) -> Result<()> {
+    let all = !(args.features || args.crates || args.git);
+    let workspace = &Workspace::load()?;
     // Under the checkout, Cargo would find our workspace and its settings.
-    let outside = Outside(Scratch::new_in(&env::temp_dir())?);
-    if wanted("--features") {
-        check_features(&workspace)?;
+    let dir = tempfile::tempdir()?;
+    let outside = Outside { dir, workspace };
+    if all || args.features {
+        check_features(workspace)?;
     }
-    if wanted("--crates") {
-        outside.try_out(&outside.packaged(&workspace)?)?;
+    if all || args.crates {
+        outside.try_out(&outside.packaged()?)?;
     }
-    if wanted("--git") {
+    if all || args.git {
         outside.try_out(&outside.committed()?)?;
     }
     process::heading("Done");
     Ok(())
 }
 
+/// A Cargo command for another copy of the project. All such builds share their dependencies.
+pub fn unoptimised(subcommand: &str, workspace: &Workspace) -> Command {
+    let mut command = cargo::command(subcommand);
+    command.arg("--quiet");
+    command.env("CARGO_TARGET_DIR", workspace.target_dir().join("outside"));
+    command.env("CARGO_INCREMENTAL", "0");
+    // A copy of the repository brings its own profile.
+    command.env("CARGO_PROFILE_DEV_OPT_LEVEL", "0");
+    command.env("CARGO_PROFILE_DEV_DEBUG", "false");
+    command
+}
+
 fn check_features(workspace: &Workspace) -> Result<()> {
+    let libclang = debian::libclang()?;
     for (name, _) in workspace.published() {
         for feature in [""].into_iter().chain(workspace.features(name)) {
             process::heading(&format!("{name}, with the features [{feature}]"));
             let mut check = cargo::command("check");
             check.args(["--quiet", "--no-default-features", "--package", name]);
-            if env::var_os("LIBCLANG_PATH").is_none() {
-                check.env("LIBCLANG_PATH", LIBCLANG);
-            }
-            process::run(check.args(["--features", feature]))?;
+            process::run(
+                check
+                    .args(["--features", feature])
+                    .env("LIBCLANG_PATH", &libclang),
+            )?;
         }
+    }
+    Ok(())
+}
+
+/// Checks that an unpacked library has each page of the manual, which its documentation includes.
+fn check_manual(unpacked: &Path) -> Result<()> {
+    for page in fs::read_dir(cargo::root().join("docs"))? {
+        let page = page?;
+        let packaged = fs::read(unpacked.join("docs").join(page.file_name())).ok();
+        let path = page.path();
+        ensure!(
+            packaged == Some(fs::read(&path)?),
+            "the package lacks {}",
+            path.display()
+        );
     }
     Ok(())
 }
@@ -76,31 +106,32 @@ struct Source {
     config: Vec<String>,
 }
 
-/// A directory outside the checkout, with one target directory for all that is built in it.
-struct Outside(Scratch);
+/// A directory outside the checkout.
+struct Outside<'a> {
+    dir: TempDir,
+    workspace: &'a Workspace,
+}
 
-impl Outside {
+impl Outside<'_> {
     fn path(&self, name: impl AsRef<Path>) -> PathBuf {
-        self.0.path().join(name)
+        self.dir.path().join(name)
     }
 
     fn cargo(&self, subcommand: &str) -> Command {
-        let mut command = cargo::command(subcommand);
-        command.arg("--quiet").current_dir(self.0.path());
-        command.env("CARGO_TARGET_DIR", self.path("target"));
-        command.env("CARGO_INCREMENTAL", "0");
-        // `cargo install --git` would take the repository's profile, and build everything again.
-        command.env("CARGO_PROFILE_DEV_OPT_LEVEL", "0");
-        command.env("CARGO_PROFILE_DEV_DEBUG", "false");
+        let mut command = unoptimised(subcommand, self.workspace);
+        command.current_dir(self.dir.path());
         command
     }
 
     /// Packages the crates, and lets their unpacked contents stand in for the registry.
-    fn packaged(&self, workspace: &Workspace) -> Result<Source> {
+    fn packaged(&self) -> Result<Source> {
+        let workspace = self.workspace;
         process::heading("Packaging");
         let mut package = self.cargo("package");
         // Trying them out builds every one of them.
-        package.args(["--allow-dirty", "--no-verify"]);
+        package
+            .args(["--allow-dirty", "--no-verify", "--target-dir"])
+            .arg(self.path("target"));
         package.args(
             workspace
                 .published()
@@ -117,7 +148,7 @@ impl Outside {
         for (name, version) in workspace.published() {
             let archive = format!("target/package/{name}-{version}.crate");
             let mut tar = Command::new("tar");
-            process::run(tar.args(["-xzf", &archive]).current_dir(self.0.path()))?;
+            process::run(tar.args(["-xzf", &archive]).current_dir(self.dir.path()))?;
             let unpacked = self.path(format!("{name}-{version}"));
             for file in REQUIRED_FILES {
                 // A checkout without symbolic links has only a path in each licence file.
@@ -132,6 +163,7 @@ impl Outside {
             }
             if name == "tokio-rdma" {
                 source.dependency = format!("\"={version}\"");
+                check_manual(&unpacked)?;
             }
         }
         Ok(source)
@@ -201,24 +233,15 @@ fn try_command(program: &Path) -> Result<()> {
         command
     };
     process::run(&mut command("doctor"))?;
-    let mut serve = command("serve --listen 127.0.0.1:0 --counter orders=41 --lock job");
-    let mut server = serve.stdout(Stdio::piped()).spawn()?;
-    let talked = (|| {
-        let mut line = String::new();
-        BufReader::new(server.stdout.as_mut().context("no pipe")?).read_line(&mut line)?;
-        let addr = line.trim().strip_prefix("listening on ");
-        let addr = addr.with_context(|| format!("`serve` printed {line:?}"))?;
-        for (args, due) in [
-            (format!("add {addr} orders"), "41\n"),
-            (format!("get {addr} orders"), "42\n"),
-            (format!("lock {addr} job -- echo held"), "held\n"),
-        ] {
-            let printed = process::output(&mut command(&args))?;
-            ensure!(printed == due, "`{args}` printed {printed:?}, not {due:?}");
-        }
-        Ok(())
-    })();
-    server.kill()?;
-    server.wait()?;
-    talked
+    let serve = command("serve --listen 127.0.0.1:0 --counter orders=41 --lock job");
+    let (_server, addr) = Process::try_serve(serve, PATIENCE)?;
+    for (args, due) in [
+        (format!("add {addr} orders"), "41\n"),
+        (format!("get {addr} orders"), "42\n"),
+        (format!("lock {addr} job -- echo held"), "held\n"),
+    ] {
+        let printed = process::output(&mut command(&args))?;
+        ensure!(printed == due, "`{args}` printed {printed:?}, not {due:?}");
+    }
+    Ok(())
 }

@@ -1,11 +1,11 @@
 //! Running other programs, and scratch space for them.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, ExitStatus, Stdio};
-use std::time::SystemTime;
-use std::{env, fmt, fs, process};
+use std::{env, fmt, fs};
 
 use anyhow::{Context, Result};
+use tempfile::TempDir;
 
 /// A program ran and failed. Its exit code becomes ours.
 #[derive(Debug)]
@@ -62,28 +62,9 @@ pub fn heading(text: &str) {
     eprintln!("\n==> {text}");
 }
 
-/// A new directory, which is removed on drop.
-#[derive(Debug)]
-pub struct Scratch(PathBuf);
-
-impl Scratch {
-    pub fn new_in(parent: &Path) -> Result<Self> {
-        let nanos = SystemTime::UNIX_EPOCH.elapsed()?.as_nanos();
-        let path = parent.join(format!("xtask-{}-{nanos:x}", process::id()));
-        fs::create_dir_all(parent)
-            .and_then(|()| fs::create_dir(&path))
-            .with_context(|| format!("cannot create {}", path.display()))?;
-        Ok(Self(path.canonicalize()?))
-    }
-
-    pub fn path(&self) -> &Path {
-        &self.0
-    }
-}
-
-impl Drop for Scratch {
-    fn drop(&mut self) {
-        // It may have been renamed, to keep it.
-        let _ = fs::remove_dir_all(&self.0);
-    }
+/// A new directory in `parent`, which is made if need be. It is removed on drop.
+pub fn scratch_in(parent: &Path) -> Result<TempDir> {
+    let scratch =
+        fs::create_dir_all(parent).and_then(|()| TempDir::with_prefix_in("xtask-", parent));
+    scratch.with_context(|| format!("cannot create a directory in {}", parent.display()))
 }

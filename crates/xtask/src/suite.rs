@@ -6,31 +6,55 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
 
+use crate::cargo::Artifact;
 use crate::process;
+use crate::stage::Stage;
 
-pub const HELP: &str = "\
-Runs test binaries that are already built; `test` uses it, in the guest too
+/// Runs test binaries that are already built; `test` uses it, in the guest too
+///
+/// Fails if a binary runs no test or, given test arguments, if all of them together run none.
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// The directory of a package and then one of its test binaries, for each binary
+    #[arg(value_name = "PACKAGE_DIR BINARY")]
+    suites: Vec<String>,
+    /// For the test harness
+    #[arg(last = true, value_name = "TEST_ARG")]
+    test_args: Vec<String>,
+}
 
-usage: cargo xtask run-suites [PACKAGE_DIR BINARY]... -- [TEST_ARG...]
+/// The command that runs staged `suites`, which find the examples and the command on the stage too.
+pub fn runner(stage: &Stage, suites: &[Artifact], test_args: &[&str]) -> Command {
+    let mut command = stage.command("xtask");
+    command
+        .arg("run-suites")
+        .args(
+            suites
+                .iter()
+                .flat_map(|suite| [&suite.package_dir, &suite.path]),
+        )
+        .arg("--")
+        .args(test_args)
+        .env("TOKIO_RDMA_COMMAND", stage.path("tokio-rdma"))
+        .env("TOKIO_RDMA_EXAMPLES", stage.dir());
+    command
+}
 
-Fails if a binary runs no test or, given test arguments, if all of them together run none.";
-
-pub fn main(args: &[String]) -> Result<()> {
-    let split = args.iter().position(|arg| arg == "--").context(HELP)?;
-    let ((suites, []), test_args) = (args[..split].as_chunks(), &args[split + 1..]) else {
-        bail!(HELP);
+pub fn main(Args { suites, test_args }: Args) -> Result<()> {
+    let (suites, []) = suites.as_chunks() else {
+        bail!("each binary needs its package's directory before it");
     };
     let mut total = 0;
     let mut problems = Vec::new();
     for [package_dir, binary] in suites {
         let name = Path::new(binary).file_name().unwrap_or_default().display();
-        process::heading(&format!("Suite {name}"));
+        process::heading(&format!("Running {name}"));
         let mut command = Command::new(binary);
-        command.args(test_args).current_dir(package_dir);
+        command.args(&test_args).current_dir(package_dir);
         match count_passed(command.env("CARGO_MANIFEST_DIR", package_dir)) {
-            Ok(0) if test_args.is_empty() => problems.push(format!("suite {name} ran no test")),
+            Ok(0) if test_args.is_empty() => problems.push(format!("{name} ran no test")),
             Ok(passed) => total += passed,
-            Err(error) => problems.push(format!("suite {name}: {error:#}")),
+            Err(error) => problems.push(format!("{name}: {error:#}")),
         }
     }
     ensure!(problems.is_empty(), problems.join("; "));
@@ -73,12 +97,13 @@ mod tests {
 
     #[test]
     fn a_suite_that_runs_nothing_or_fails_is_an_error() {
-        let run = |args: &str| {
-            let args: Vec<String> = args.split(' ').map(String::from).collect();
-            main(&args).unwrap_err().to_string()
+        let run = |binary: &str, test_args: &[&str]| {
+            let suites = vec![".".into(), binary.into()];
+            let test_args = test_args.iter().map(|&arg| arg.into()).collect();
+            main(Args { suites, test_args }).unwrap_err().to_string()
         };
-        assert_eq!(run(". true --"), "suite true ran no test");
-        assert_eq!(run(". true -- typo"), "no test matches `typo`");
-        assert!(run(". false --").starts_with("suite false: tests failed"));
+        assert_eq!(run("true", &[]), "true ran no test");
+        assert_eq!(run("true", &["typo"]), "no test matches `typo`");
+        assert!(run("false", &[]).starts_with("false: tests failed"));
     }
 }

@@ -1,36 +1,20 @@
 //! The project's test command.
 
-use std::path::{Path, PathBuf};
+use std::io::{self, Write};
 use std::process::Command;
-use std::{env, fs};
+use std::{env, thread};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 
-use crate::cargo::{self, Artifact, Workspace};
-use crate::process::{self, Scratch};
-use crate::vm::Guest;
-use crate::{debian, suite};
-
-pub const HELP: &str = "\
-Runs every test: on the software device, then on a card or on Soft-RoCE in a guest
-
-usage: cargo xtask test [--host] [--layout] [--device] [--suite NAME]... [FILTER]... [-- TEST_ARG...]
-
-Installs the Debian packages that are missing. With no part named, all three run:
-
-  --host        the workspace's tests and doctests, on the software device
-  --layout      the FFI layouts against those of rdma-sys, which needs libclang 14
-  --device      the suites that take TOKIO_RDMA_FABRIC=verbs: on a card if there is one, else in
-                the guest. The suite `guest` changes the network, so it always runs in the guest.
-  --suite NAME  only this device suite, such as `api`, `conformance`, `programs` or `guest`
-  FILTER        only the tests whose names contain this
-
-For example: cargo xtask test --suite api fetch_add -- --nocapture";
+use crate::cargo::{self, Workspace};
+use crate::stage::Stage;
+use crate::vm::{self, Guest, Stack};
+use crate::{card, debian, process, suite};
 
 /// The packages whose integration tests take `TOKIO_RDMA_FABRIC`, and so run on verbs too.
 const DEVICE_PACKAGES: &[&str] = &["interop", "tokio-rdma", "tokio-rdma-cli"];
-/// How the names start of those that have a fabric of their own.
-const SIMULATED_SUITES: &str = "simulated";
+/// How the names start of those that have a fabric of their own, or use none.
+const HOST_ONLY_SUITES: &[&str] = &["simulated", "layers"];
 /// The suite that needs the guest's network and root, and the feature that builds it.
 const GUEST_SUITE: &str = "guest";
 const GUEST_FEATURE: &str = "interop/guest";
@@ -39,82 +23,110 @@ const EXAMPLES_SUITE: &str = "programs";
 /// For the C peers, and the programs of rdma-core that we talk to.
 const GUEST_SUITE_PACKAGES: &[&str] = &["gcc", "libc6-dev", "librdmacm-dev", "rdmacm-utils"];
 
-#[derive(Debug, Default)]
-struct Options {
+/// Runs every test: on the software device, and on a card or on Soft-RoCE in a guest
+///
+/// It installs the Debian packages that are missing. With no part named, all three run.
+/// For example: cargo xtask test --suite api fetch_add -- --nocapture
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// The workspace's tests and doctests, on the software device
+    #[arg(long)]
     host: bool,
+    /// The FFI layouts against those of rdma-sys, which needs libclang 14
+    #[arg(long)]
     layout: bool,
+    /// The suites that take TOKIO_RDMA_FABRIC=verbs: on a card if there is one, else in the guest.
+    /// The suite `guest` changes the network, so it always runs in the guest
+    #[arg(long)]
     device: bool,
+    /// Only this device suite, such as `api`, `conformance`, `programs` or `guest`
+    #[arg(long = "suite", value_name = "NAME")]
     suites: Vec<String>,
-    test_args: Vec<String>,
+    /// Only the tests whose names contain this
+    #[arg(value_name = "FILTER")]
+    filters: Vec<String>,
+    /// For the test harness
+    #[arg(last = true, value_name = "TEST_ARG")]
+    harness: Vec<String>,
+    #[command(flatten)]
+    stack: Stack,
 }
 
-impl Options {
-    fn parse(args: &[String]) -> Result<Self> {
-        let mut options = Self::default();
-        let mut args = args.iter().cloned();
-        while let Some(arg) = args.next() {
-            match &*arg {
-                "--host" => options.host = true,
-                "--layout" => options.layout = true,
-                "--device" => options.device = true,
-                "--suite" => options
-                    .suites
-                    .push(args.next().context("--suite needs a name")?),
-                "--" => options.test_args.extend(&mut args),
-                _ if arg.starts_with('-') => bail!("there is no option {arg}\n\n{HELP}"),
-                _ => options.test_args.push(arg),
-            }
-        }
-        options.device |= !options.suites.is_empty();
-        if !(options.host || options.layout || options.device) {
-            ensure!(
-                options.test_args.is_empty(),
-                "say where to look for `{}`: add --host, --device or --suite NAME",
-                options.test_args.join(" ")
-            );
-            (options.host, options.layout, options.device) = (true, true, true);
-        }
-        Ok(options)
+impl Args {
+    fn test_args(&self) -> Vec<&str> {
+        self.filters
+            .iter()
+            .chain(&self.harness)
+            .map(String::as_str)
+            .collect()
+    }
+
+    fn has_other_stack(&self) -> bool {
+        self.stack != Stack::default()
     }
 }
 
-pub fn main(args: &[String]) -> Result<()> {
-    let options = Options::parse(args)?;
-    let workspace = Workspace::load()?;
+pub fn main(mut args: Args) -> Result<()> {
+    args.device |= !args.suites.is_empty() || args.has_other_stack();
+    if !(args.host || args.layout || args.device) {
+        let words = args.test_args().join(" ");
+        ensure!(
+            words.is_empty(),
+            "say where to look for `{words}`: add --host, --device or --suite NAME"
+        );
+        (args.host, args.layout, args.device) = (true, true, true);
+    }
+    let (args, workspace) = (&args, &Workspace::load()?);
+    let stage = Stage::new(workspace)?;
     let mut summary = Vec::new();
-    if options.host {
-        summary.push(host_tests(&workspace, &options)?);
+    let mut in_guest = None;
+    if args.device {
+        in_guest = prepare_device_tests(workspace, &stage, args, &mut summary)?;
     }
-    if options.layout {
-        summary.push(layout_tests()?);
-    }
-    if options.device {
-        summary.extend(device_tests(&workspace, &options)?);
-    }
+
+    let on_host = || {
+        let host = args.host.then(|| host_tests(workspace, args));
+        Vec::from_iter(host.into_iter().chain(args.layout.then(layout_tests)))
+    };
+    let results = match in_guest {
+        None => on_host(),
+        Some(job) if !(args.host || args.layout) => vec![job.run(&mut io::stdout())],
+        // Either leaves the processors idle for much of its time. The guest's output comes last.
+        Some(job) => thread::scope(|scope| {
+            let guest = scope.spawn(|| {
+                let mut output = Vec::new();
+                (job.run(&mut output), output)
+            });
+            let mut results = on_host();
+            process::heading("Waiting for the guest");
+            let (result, output) = guest.join().expect("it does not panic");
+            results.push(
+                io::stdout()
+                    .write_all(&output)
+                    .map_err(Into::into)
+                    .and(result),
+            );
+            results
+        }),
+    };
+
+    let failed = results.iter().filter(|result| result.is_err()).count();
+    let lines = results.into_iter();
+    summary.extend(lines.map(|line| line.unwrap_or_else(|error| format!("FAILED: {error:#}"))));
     process::heading(&format!("Done\n{}", summary.join("\n")));
+    ensure!(failed == 0, "{failed} of the parts failed");
     Ok(())
 }
 
-/// A Cargo command for the whole workspace, with every feature that needs no system package.
-/// Each part uses these same features, so that the dependencies are built once.
-pub fn cargo_workspace(subcommand: &str, workspace: &Workspace) -> Command {
-    let mut command = cargo::command(subcommand);
-    command.arg("--workspace");
-    for feature in workspace.features("tokio-rdma") {
-        if !matches!(feature, "default" | "rdma-sys") {
-            command.arg(format!("--features=tokio-rdma/{feature}"));
-        }
-    }
-    command
-}
-
-fn host_tests(workspace: &Workspace, options: &Options) -> Result<String> {
+fn host_tests(workspace: &Workspace, args: &Args) -> Result<String> {
     process::heading("Host tests, on the software device");
-    let mut test = cargo_workspace("test", workspace);
-    test.args(["--no-fail-fast", "--"]).args(&options.test_args);
+    let mut test = workspace.command("test");
+    test.args(["--no-fail-fast", "--"]).args(args.test_args());
     // `cargo test` builds the examples there before it runs anything.
-    let examples = env::current_exe()?.with_file_name("examples");
-    test.env("TOKIO_RDMA_EXAMPLES", examples);
+    test.env(
+        "TOKIO_RDMA_EXAMPLES",
+        workspace.target_dir().join("debug/examples"),
+    );
     let passed = suite::count_passed(test.env_remove("TOKIO_RDMA_FABRIC")).context("host tests")?;
     ensure!(passed > 0, "no host test ran");
     Ok(format!("passed: {passed} host tests"))
@@ -122,169 +134,128 @@ fn host_tests(workspace: &Workspace, options: &Options) -> Result<String> {
 
 fn layout_tests() -> Result<String> {
     process::heading("FFI layouts, against rdma-sys");
-    debian::install(&["pkg-config", "libibverbs-dev", "librdmacm-dev"])?;
-    // The bindgen that rdma-sys uses panics with later versions of libclang.
-    let libclang = match env::var_os("LIBCLANG_PATH") {
-        Some(path) => path,
-        None if debian::offers("libclang-14-dev")? => {
-            debian::install(&["libclang-14-dev"])?;
-            "/usr/lib/llvm-14/lib".into()
+    let libclang = match debian::libclang() {
+        Err(error) if error.is::<debian::NoLibclang>() && env::var_os("CI").is_none() => {
+            return Ok(format!("NOT RUN: the layout tests. {error}."));
         }
-        None => {
-            let why = "rdma-sys builds only with libclang 14, which this system does not package. \
-                       Set LIBCLANG_PATH to a copy, or use Debian 12";
-            ensure!(env::var_os("CI").is_none(), why);
-            return Ok(format!("NOT RUN: the layout tests. {why}."));
-        }
+        libclang => libclang?,
     };
     let mut test = cargo::command("test");
-    test.args([
-        "--package=tokio-rdma-verbs",
-        "--features=rdma-sys",
-        "--lib",
-        "layout",
-    ]);
-    let passed =
-        suite::count_passed(test.env("LIBCLANG_PATH", libclang)).context("layout tests")?;
+    test.args(["--package=tokio-rdma-verbs", "--features=rdma-sys", "--lib"]);
+    // These features differ from the workspace's, so the crate and Tokio are built once more.
+    for package in ["tokio", "tokio-rdma-verbs"] {
+        test.arg(format!(
+            "--config=profile.dev.package.{package}.opt-level=0"
+        ));
+    }
+    let test = test.arg("layout").env("LIBCLANG_PATH", libclang);
+    let passed = suite::count_passed(test).context("layout tests")?;
     ensure!(passed > 0, "no layout test ran");
     Ok(format!("passed: {passed} layout tests"))
 }
 
-fn device_tests(workspace: &Workspace, options: &Options) -> Result<Vec<String>> {
-    process::heading("Building the device tests");
-    let packages = DEVICE_PACKAGES.iter();
-    let mut names: Vec<&str> = packages.flat_map(|name| workspace.tests(name)).collect();
-    names.retain(|name| !name.starts_with(SIMULATED_SUITES));
-    if let Some(unknown) = options.suites.iter().find(|s| !names.contains(&s.as_str())) {
-        bail!("there is no suite `{unknown}`, only {}", names.join(", "));
+/// The suites that are built and wait for the guest.
+#[derive(Debug)]
+struct GuestJob {
+    guest: Guest,
+    runner: Command,
+    what: String,
+}
+
+impl GuestJob {
+    fn run(self, output: &mut dyn Write) -> Result<String> {
+        let result = self.guest.run_into(&self.runner, output);
+        result.with_context(|| self.what.clone())?;
+        Ok(format!("passed: {}", self.what))
     }
-    names.retain(|&name| options.suites.is_empty() || options.suites.iter().any(|s| s == name));
+}
+
+/// Builds the device suites, and runs those that a card can take. Gives the rest.
+fn prepare_device_tests(
+    workspace: &Workspace,
+    stage: &Stage,
+    args: &Args,
+    summary: &mut Vec<String>,
+) -> Result<Option<GuestJob>> {
+    process::heading("Building the device tests");
+    let mut names = device_suites(workspace, &args.suites)?;
     let with_guest_suite = names.contains(&GUEST_SUITE);
     names.retain(|&name| name != GUEST_SUITE);
+    let card = card::find().filter(|_| !names.is_empty() && !args.has_other_stack());
 
-    let stage = Stage::new(workspace)?;
     let mut portable = Vec::new();
-    if !names.is_empty() {
-        let mut build = cargo_workspace("build", workspace);
-        build.args(names.contains(&EXAMPLES_SUITE).then_some("--examples"));
-        portable = stage.add(build.args(names.iter().map(|name| format!("--test={name}"))))?;
+    thread::scope(|scope| {
+        // Downloading needs little of the processors, so it goes on beside the build.
+        let installing = scope.spawn(|| {
+            if with_guest_suite {
+                debian::install(&[GUEST_SUITE_PACKAGES, vm::PACKAGES].concat())?;
+            }
+            if with_guest_suite || card.is_none() {
+                args.stack.image()?;
+            }
+            // The layout tests report a failure themselves.
+            let _ = args.layout.then(debian::libclang);
+            anyhow::Ok(())
+        });
+        if !names.is_empty() {
+            let mut build = workspace.command("build");
+            build.args(names.contains(&EXAMPLES_SUITE).then_some("--examples"));
+            portable =
+                stage.build(build.args(names.iter().map(|name| format!("--test={name}"))))?;
+        }
+        installing
+            .join()
+            .map_err(|_| anyhow!("installing has panicked"))?
+    })?;
+
+    let runner = |suites: &[cargo::Artifact], place: &str| {
+        let mut runner = suite::runner(stage, suites, &args.test_args());
+        runner.env("TOKIO_RDMA_FABRIC", "verbs");
+        let names = Vec::from_iter(suites.iter().map(|suite| &*suite.name));
+        (runner, format!("{} on {place}", names.join(", ")))
+    };
+    if let Some(card) = card {
+        process::heading(&format!("Device tests, on {card}"));
+        debian::install(&["ibverbs-providers", "rdmacm-utils"])?;
+        let (mut runner, what) = runner(&std::mem::take(&mut portable), &card);
+        process::run(&mut runner)?;
+        summary.push(format!("passed: {what}"));
     }
-    let mut in_guest = Vec::new();
     if with_guest_suite {
-        debian::install(GUEST_SUITE_PACKAGES)?;
-        let mut build = cargo_workspace("build", workspace);
+        let mut build = workspace.command("build");
         build.args([
             "--examples",
             "--bin=tokio-rdma",
             "--features",
             GUEST_FEATURE,
-            "--test",
-            GUEST_SUITE,
         ]);
-        in_guest = stage.add(&mut build)?;
+        portable.extend(stage.build(build.args(["--test", GUEST_SUITE]))?);
     }
-
-    let mut summary = Vec::new();
-    let passed = |suites: &[Artifact], place: &str| {
-        let names: Vec<&str> = suites.iter().map(|suite| &*suite.name).collect();
-        format!("passed: {} on {place}", names.join(", "))
-    };
-    match card().filter(|_| !portable.is_empty()) {
-        Some(card) => {
-            process::heading(&format!("Device tests, on {card}"));
-            debian::install(&["ibverbs-providers", "rdmacm-utils"])?;
-            process::run(&mut stage.runner(&portable, options))?;
-            summary.push(passed(&portable, &card));
-        }
-        None => in_guest = portable.into_iter().chain(in_guest).collect(),
+    if portable.is_empty() {
+        return Ok(None);
     }
-    if !in_guest.is_empty() {
-        process::heading("Device tests, on Soft-RoCE in a guest");
-        let mut guest = Guest::from_env()?;
-        if env::var_os("RXE_TIMEOUT").is_none() {
-            guest.timeout_seconds = 1800;
-        }
-        guest.run(&stage.runner(&in_guest, options))?;
-        summary.push(passed(&in_guest, "Soft-RoCE in a guest"));
+    let mut guest = Guest::from_env()?;
+    guest.stack = args.stack.clone();
+    if env::var_os("RXE_TIMEOUT").is_none() {
+        guest.timeout_seconds = 1800;
     }
-    Ok(summary)
+    let (runner, what) = runner(&portable, &args.stack.describe());
+    process::heading(&format!("Starting {what}"));
+    Ok(Some(GuestJob {
+        guest,
+        runner,
+        what,
+    }))
 }
 
-/// An InfiniBand or RoCE device of this host that has an active port.
-pub fn card() -> Option<String> {
-    let says =
-        |file: PathBuf, word| fs::read_to_string(file).is_ok_and(|s| s.trim().ends_with(word));
-    let entries = |dir: &Path| fs::read_dir(dir).into_iter().flatten().flatten();
-    let card = entries(Path::new("/sys/class/infiniband")).find(|device| {
-        let mut ports = entries(&device.path().join("ports"));
-        says(device.path().join("node_type"), ": CA")
-            && ports.any(|port| says(port.path().join("state"), ": ACTIVE"))
-    });
-    // A container can see the host's cards in /sys without being given their device nodes.
-    let usable = Path::new("/dev/infiniband/rdma_cm").exists();
-    Some(
-        card.filter(|_| usable)?
-            .file_name()
-            .to_string_lossy()
-            .into_owned(),
-    )
-}
-
-/// Links to the executables of one run, which a build in the meantime cannot replace.
-#[derive(Debug)]
-struct Stage(Scratch);
-
-impl Stage {
-    fn new(workspace: &Workspace) -> Result<Self> {
-        let stage = Self(Scratch::new_in(&workspace.target_dir().join("tmp"))?);
-        stage.link(&env::current_exe()?, "xtask")?;
-        Ok(stage)
+/// The names of the device suites: those that are `wanted`, or else all.
+fn device_suites<'a>(workspace: &'a Workspace, wanted: &[String]) -> Result<Vec<&'a str>> {
+    let packages = DEVICE_PACKAGES.iter();
+    let mut names = Vec::from_iter(packages.flat_map(|name| workspace.tests(name)));
+    names.retain(|name| !HOST_ONLY_SUITES.iter().any(|start| name.starts_with(start)));
+    if let Some(unknown) = wanted.iter().find(|name| !names.contains(&name.as_str())) {
+        bail!("there is no suite `{unknown}`, only {}", names.join(", "));
     }
-
-    /// Runs a build, keeps its programs and tests, and lists the tests.
-    fn add(&self, build: &mut Command) -> Result<Vec<Artifact>> {
-        let mut artifacts = cargo::build(build)?;
-        artifacts.retain(|artifact| matches!(&*artifact.kind, "bin" | "example" | "test"));
-        for artifact in &mut artifacts {
-            artifact.path = self.link(
-                &artifact.path,
-                &format!("{}s/{}", artifact.kind, artifact.name),
-            )?;
-        }
-        artifacts.retain(|artifact| artifact.kind == "test");
-        artifacts.sort_by(|a, b| a.name.cmp(&b.name));
-        Ok(artifacts)
-    }
-
-    fn link(&self, executable: &Path, name: &str) -> Result<PathBuf> {
-        let link = self.0.path().join(name);
-        if link.exists() {
-            let is_test = name.starts_with("tests/");
-            ensure!(!is_test, "two packages both build {name}: rename one");
-            return Ok(link);
-        }
-        fs::create_dir_all(link.with_file_name(""))?;
-        fs::hard_link(executable, &link)
-            .or_else(|_| fs::copy(executable, &link).map(drop))
-            .with_context(|| format!("cannot copy {}", executable.display()))?;
-        Ok(link)
-    }
-
-    /// The command that runs `suites` on verbs.
-    fn runner(&self, suites: &[Artifact], options: &Options) -> Command {
-        let mut command = Command::new(self.0.path().join("xtask"));
-        command
-            .arg("run-suites")
-            .args(
-                suites
-                    .iter()
-                    .flat_map(|suite| [&suite.package_dir, &suite.path]),
-            )
-            .arg("--")
-            .args(&options.test_args)
-            .env("TOKIO_RDMA_FABRIC", "verbs")
-            .env("TOKIO_RDMA_COMMAND", self.0.path().join("bins/tokio-rdma"))
-            .env("TOKIO_RDMA_EXAMPLES", self.0.path().join("examples"));
-        command
-    }
+    names.retain(|&name| wanted.is_empty() || wanted.iter().any(|wanted| wanted == name));
+    Ok(names)
 }

@@ -5,14 +5,17 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 use crate::cargo::{self, Workspace};
-use crate::{debian, suite, test};
+use crate::{debian, suite};
 
-pub const HELP: &str = "\
-Runs the cancellation and teardown tests under valgrind, on the software device
-
-usage: cargo xtask valgrind [TEST_ARG]...
-
-Any invalid access or definite leak fails it. Arguments pick other tests of the suite `api`.";
+/// Runs the cancellation and teardown tests under valgrind, on the software device
+///
+/// Any invalid access or definite leak fails it.
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// For the harness of the suite `api`, to pick other tests
+    #[arg(value_name = "TEST_ARG", allow_hyphen_values = true, default_values = ["cancellation::", "teardown::"])]
+    test_args: Vec<String>,
+}
 
 const MEMCHECK: &[&str] = &[
     "--quiet",
@@ -24,11 +27,10 @@ const MEMCHECK: &[&str] = &[
     "--fair-sched=yes",
 ];
 
-pub fn main(args: &[String]) -> Result<()> {
+pub fn main(args: Args) -> Result<()> {
     debian::install(&["valgrind"])?;
-    let built =
-        cargo::build(test::cargo_workspace("build", &Workspace::load()?).arg("--test=api"))?;
-    let api = built.iter().find(|artifact| artifact.kind == "test");
+    let built = cargo::build(Workspace::load()?.command("build").arg("--test=api"))?;
+    let api = built.iter().find(|artifact| artifact.is_suite);
     let mut valgrind = Command::new("valgrind");
     valgrind
         .args(MEMCHECK)
@@ -36,10 +38,7 @@ pub fn main(args: &[String]) -> Result<()> {
     valgrind
         .arg("--test-threads=1")
         .env("TOKIO_RDMA_FABRIC", "soft");
-    match args {
-        [] => valgrind.args(["cancellation::", "teardown::"]),
-        args => valgrind.args(args),
-    };
+    valgrind.args(args.test_args);
     ensure!(suite::count_passed(&mut valgrind)? > 0, "no test ran");
     Ok(())
 }

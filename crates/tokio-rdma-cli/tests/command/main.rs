@@ -4,5 +4,6 @@ mod bench;
 mod counters;
 mod doctor;
 mod lock;
+mod released;
 mod rig;
 mod serve;

@@ -1,28 +1,28 @@
 //! Talking to async-rdma.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 
+use super::programs;
 use super::site::Site;
-use super::stage::{STAGED, Stage};
 
-pub const HELP: &str = "\
-Checks that async-rdma can connect to us and exchange messages
+/// Checks that async-rdma can connect to us and exchange messages
+///
+/// async-rdma's cm_connect, send_raw and receive_raw, with 1 to 65,000 bytes, against a server on
+/// this library: on a card if there is one, else in the guest. Its first build takes minutes.
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// This is the staged copy, beside a device
+    #[arg(long, hide = true)]
+    staged: bool,
+}
 
-usage: cargo xtask interop
-
-async-rdma's cm_connect, send_raw and receive_raw, with 1 to 65,000 bytes, against a server on this
-library: on a card if there is one, else in the guest. Its first build takes minutes.";
-
-pub fn main(args: &[String]) -> Result<()> {
-    match args {
-        [] => {
-            let stage = Stage::new(&["--bin=mirror"])?;
-            stage.add_peers()?;
-            stage.run("interop", args, None)
-        }
-        [staged] if staged == STAGED => talk(&Site::find()?),
-        _ => bail!(HELP),
+pub fn main(args: Args) -> Result<()> {
+    if args.staged {
+        return talk(&Site::find()?);
     }
+    let stage = programs::stage(&["--bin=mirror"])?;
+    programs::add_peers(&stage)?;
+    programs::run_on_device(&stage, "interop", &[], None)
 }
 
 fn talk(site: &Site) -> Result<()> {

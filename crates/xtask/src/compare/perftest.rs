@@ -4,6 +4,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use test_support::Process;
 
 use super::site::{self, Rate, Site};
 
@@ -36,7 +37,7 @@ pub fn rate(site: &Site, program: &str, window: u64, count: u64) -> Result<Rate>
 }
 
 fn run(site: &Site, line: &str) -> Result<Option<f64>> {
-    let _server = site.spawn(line)?;
+    let _server = Process::spawn(site.command(line));
     wait_for_listener(site, line)?;
     // On the guest's one CPU, a client that spins has to give way to the device.
     let must_give_way = site.emulated && !line.contains("--events");

@@ -1,14 +1,15 @@
 //! The device on which programs are measured, and running them there.
 
-use std::io::{BufRead, BufReader};
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 use std::time::{Duration, Instant, SystemTime};
 use std::{env, fmt, fs, thread};
 
 use anyhow::{Context, Result, ensure};
+use test_support::Process;
 
-use crate::{process, test};
+use crate::{card, process};
 
 /// Each figure is the median of this many runs.
 const RUNS: usize = 3;
@@ -60,21 +61,10 @@ impl fmt::Display for Rate {
     }
 }
 
-/// A program that is stopped on drop.
-#[derive(Debug)]
-pub struct Server(Child);
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        // It may have ended by itself.
-        let _ = self.0.kill().and_then(|()| self.0.wait());
-    }
-}
-
 impl Site {
     /// The programs are those beside this one.
     pub fn find() -> Result<Self> {
-        let device = test::card().context("there is no RDMA device with an active port")?;
+        let device = card::find().context("there is no RDMA device with an active port")?;
         let dir = Path::new("/sys/class/infiniband").join(&device);
         let roce = fs::read_to_string(dir.join("ports/1/gid_attrs/ndevs/0"));
         let others = fs::read_dir(dir.join("device/net")).into_iter().flatten();
@@ -106,20 +96,10 @@ impl Site {
         command
     }
 
-    /// Starts a program whose output is of no interest.
-    pub fn spawn(&self, line: &str) -> Result<Server> {
-        let mut command = self.command(line);
-        command.stdout(Stdio::null()).stderr(Stdio::null());
-        Ok(Server(command.spawn()?))
-    }
-
     /// Starts a server, and gives the address from its line `listening on ADDR`.
-    pub fn serve(&self, line: &str) -> Result<(Server, String)> {
-        let mut server = Server(self.command(line).stdout(Stdio::piped()).spawn()?);
-        let output = BufReader::new(server.0.stdout.as_mut().context("no pipe")?);
-        let mut lines = output.lines().map_while(Result::ok);
-        let addr = lines.find_map(|line| Some(line.strip_prefix("listening on ")?.to_owned()));
-        Ok((server, addr.context(format!("`{line}` did not listen"))?))
+    pub fn serve(&self, line: &str) -> Result<(Process, SocketAddr)> {
+        // The instruction clock leaps over any timeout while the guest waits for a file.
+        Ok(Process::try_serve(self.command(line), Duration::MAX)?)
     }
 
     /// The output of a program that succeeds, or `None` if it hangs.
@@ -131,7 +111,7 @@ impl Site {
         let mut child = command.spawn()?;
         while child.try_wait()?.is_none() {
             if start.elapsed() > PATIENCE && self.real_time()? > real_start + REAL_PATIENCE {
-                drop(Server(child));
+                child.kill().and_then(|()| child.wait())?;
                 return Ok(None);
             }
             thread::sleep(POLL_INTERVAL);

@@ -6,23 +6,8 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
-use crate::cargo::{self, Workspace};
-use crate::process;
-
-pub const HELP: &str = "\
-Writes the listing of tokio-rdma's public API
-
-usage: cargo xtask api [--check]
-
-  --check  fails if the listing differs from the code, and writes nothing
-
-It has each item, field, variant, signature, trait impl and auto trait, under every feature.";
-
-const LISTING: &str = "crates/tokio-rdma/api.txt";
-/// The first promises nothing. The second only changes the linking, and needs libclang.
-const UNLISTED_FEATURES: &[&str] = &["__internal", "rdma-sys"];
 /// The parts of a page that come from our code.
 const IMPL_SECTIONS: &[&str] = &[
     "implementations",
@@ -36,39 +21,8 @@ const AUTO_TRAITS: &[&str] = &["Send", "Sync", "Unpin", "UnwindSafe", "RefUnwind
 /// Names that both we and `std` use. Those of `std` get their module.
 const AMBIGUOUS: &[&str] = &["Error", "ErrorKind", "Result", "Mutex", "MutexGuard"];
 
-pub fn main(args: &[String]) -> Result<()> {
-    let check = match args {
-        [] => false,
-        [flag] if flag == "--check" => true,
-        _ => bail!(HELP),
-    };
-    let workspace = Workspace::load()?;
-    let pages = workspace.target_dir().join("doc/tokio_rdma");
-    // Cargo would keep pages that were made with other features.
-    if pages.exists() {
-        fs::remove_dir_all(&pages)?;
-    }
-    let features = workspace.features("tokio-rdma");
-    let features = features.filter(|feature| !UNLISTED_FEATURES.contains(feature));
-    let mut doc = cargo::command("doc");
-    doc.args(["--quiet", "--no-deps", "--package=tokio-rdma"]);
-    process::run(doc.args(features.map(|feature| format!("--features={feature}"))))?;
-
-    let (listing, path) = (list(&pages)?, cargo::root().join(LISTING));
-    if !check {
-        return fs::write(&path, listing).with_context(|| format!("cannot write {LISTING}"));
-    }
-    let committed = fs::read_to_string(&path).with_context(|| format!("cannot read {LISTING}"))?;
-    ensure!(
-        committed == listing,
-        "the public API differs from {LISTING}. If that is meant, run `cargo xtask api` and commit \
-         the file.\n{}",
-        difference(&committed, &listing)
-    );
-    Ok(())
-}
-
-fn list(pages: &Path) -> Result<String> {
+/// The listing of the crate whose documentation is in `pages`.
+pub fn read(pages: &Path) -> Result<String> {
     let read = |name: &str| {
         fs::read_to_string(pages.join(name)).with_context(|| format!("rustdoc made no {name}"))
     };
@@ -194,7 +148,7 @@ fn one_line(html: &str) -> String {
 }
 
 /// The lines that only one of two listings has, each with the name of its item.
-fn difference(old: &str, new: &str) -> String {
+pub fn difference(old: &str, new: &str) -> String {
     let named = |listing: &str| {
         let mut name = "";
         let lines = listing.lines().map(|line| {
@@ -210,11 +164,11 @@ fn difference(old: &str, new: &str) -> String {
 }
 
 #[cfg(test)]
-mod tests {
+pub mod tests {
     use std::process::Command;
 
     use super::*;
-    use crate::process::Scratch;
+    use crate::process;
 
     const SOURCE: &str = "
         #[derive(Clone)]
@@ -226,13 +180,13 @@ mod tests {
         pub fn free(flag: bool) {}";
 
     /// With the rustdoc that is installed, so that a change in its pages cannot go unnoticed.
-    fn listing_of(source: &str) -> String {
-        let scratch = Scratch::new_in(&std::env::temp_dir()).unwrap();
+    pub fn listing_of(source: &str) -> String {
+        let scratch = tempfile::tempdir().unwrap();
         fs::write(scratch.path().join("sample.rs"), source).unwrap();
         let mut rustdoc = Command::new("rustdoc");
-        rustdoc.args(["--edition=2024", "sample.rs"]);
+        rustdoc.args(["--edition=2024", "--cap-lints=allow", "sample.rs"]);
         process::run(rustdoc.current_dir(scratch.path())).unwrap();
-        list(&scratch.path().join("doc/sample")).unwrap()
+        read(&scratch.path().join("doc/sample")).unwrap()
     }
 
     #[test]

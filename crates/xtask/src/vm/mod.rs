@@ -1,22 +1,19 @@
 //! A throw-away Linux guest that has the kernel's Soft-RoCE devices.
 
+mod stack;
+
 use std::ffi::{OsStr, OsString};
 use std::fmt::Write;
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{env, fs, io};
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use crate::debian;
-use crate::process::{self, Failed, Scratch};
+pub use self::stack::{PACKAGES, Stack};
+use crate::process::{self, Failed};
 
-pub const HELP: &str = "\
-Runs a command in a guest that has Soft-RoCE devices
-
-usage: cargo xtask vm -- COMMAND [ARG...]
-
+const HELP: &str = "\
 The guest needs neither KVM nor privileges. It sees this machine's files at the same paths, and
 keeps its writes in memory. It has no network card, so nothing that it sends can leave it:
 
@@ -34,31 +31,29 @@ Variables named RUST_*, CARGO_*, TOKIO_*, RDMA*, RXE_* and NEXTEST_* are passed 
   RXE_KERNEL   the Debian meta-package of the kernel (Linux 6.12)
   RXE_CACHE    where the kernel is kept (~/.cache/tokio-rdma)";
 
-/// What the host needs to start the guest, and what the guest uses of the host's files.
-const PACKAGES: &[&str] = &[
-    "qemu-system-x86",
-    "cpio",
-    "kmod",
-    "xz-utils",
-    "iproute2",
-    "ibverbs-providers",
-    // This brings librdmacm, whose own package differs between releases.
-    "rdmacm-utils",
-];
-/// Linux 6.12 on Debian 12, and on Debian 13.
-const KERNELS: &str = "linux-image-6.12-amd64 linux-image-amd64";
+/// Runs a command in a guest that has Soft-RoCE devices
+#[derive(Debug, clap::Args)]
+#[command(after_help = HELP)]
+pub struct Args {
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+    #[command(flatten)]
+    stack: Stack,
+}
+
 const KERNEL_OPTIONS: &str =
     "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests tsc=reliable";
 const PASSED_PREFIXES: &[&str] = &["RUST_", "CARGO_", "TOKIO_", "RDMA", "RXE_", "NEXTEST_"];
 
-const IMAGE_SCRIPT: &str = include_str!("../guest/image.sh");
-const INIT_SCRIPT: &str = include_str!("../guest/init.sh");
-const BOOT_SCRIPT: &str = include_str!("../guest/boot.sh");
+const BOOT_SCRIPT: &str = include_str!("../../guest/boot.sh");
 
-pub fn main(args: &[String]) -> Result<()> {
-    let args = args.strip_prefix(&["--".to_owned()]).unwrap_or(args);
-    let (program, args) = args.split_first().context(HELP)?;
-    Guest::from_env()?.run(Command::new(program).args(args))
+pub fn main(Args { command, stack }: Args) -> Result<()> {
+    let guest = Guest {
+        stack,
+        ..Guest::from_env()?
+    };
+    guest.run(Command::new(&command[0]).args(&command[1..]))
 }
 
 /// How to boot the guest.
@@ -68,6 +63,7 @@ pub struct Guest {
     pub instruction_clock: bool,
     /// A directory that the guest shares for writing.
     pub out: Option<PathBuf>,
+    pub stack: Stack,
 }
 
 impl Guest {
@@ -82,19 +78,29 @@ impl Guest {
             timeout_seconds: timeout.context("RXE_TIMEOUT is not a number of seconds")?,
             instruction_clock: !clock.is_empty(),
             out: env::var_os("RXE_OUT").map(PathBuf::from),
+            stack: Stack::default(),
         })
     }
 
     /// Boots, runs `command` with its arguments, directory and variables, and powers off.
     /// Both its output streams go to standard output.
     pub fn run(&self, command: &Command) -> Result<()> {
-        let image = image()?;
-        let job = Scratch::new_in(&env::temp_dir())?;
+        self.run_into(command, &mut io::stdout())
+    }
+
+    /// The same, with both streams going to `output`.
+    pub fn run_into(&self, command: &Command, output: &mut dyn io::Write) -> Result<()> {
+        let (image, libraries) = (self.stack.image()?, self.stack.libraries()?);
+        let job = tempfile::tempdir()?;
         let job = job.path();
         let out = self.out.as_deref().map(fs::canonicalize).transpose();
         let out = out.context("the directory that RXE_OUT names must exist")?;
         fs::write(job.join("boot"), BOOT_SCRIPT)?;
-        fs::write(job.join("command"), script(command, out.as_deref())?)?;
+        fs::write(job.join("driver"), self.stack.driver())?;
+        fs::write(
+            job.join("command"),
+            script(command, out.as_deref(), libraries)?,
+        )?;
 
         let mut qemu = self.qemu(&image, job);
         if let Some(out) = &out {
@@ -103,10 +109,7 @@ impl Guest {
         // QEMU reopens its standard output, which would truncate a log file. A pipe is safe.
         let qemu = qemu.stdin(Stdio::null()).stdout(Stdio::piped()).spawn();
         let mut qemu = qemu.context("cannot start QEMU")?;
-        io::copy(
-            &mut qemu.stdout.take().context("no pipe")?,
-            &mut io::stdout(),
-        )?;
+        io::copy(&mut qemu.stdout.take().context("no pipe")?, output)?;
         let timed_out = qemu.wait()?.code() == Some(124);
 
         let status = fs::read_to_string(job.join("status")).unwrap_or_default();
@@ -171,7 +174,7 @@ fn share(tag: &str, path: &Path, options: &str) -> [String; 2] {
 }
 
 /// The shell script that runs `command` in the guest.
-fn script(command: &Command, out: Option<&Path>) -> Result<String> {
+fn script(command: &Command, out: Option<&Path>, libraries: Option<PathBuf>) -> Result<String> {
     let passed = |name: &OsString| {
         let name = name.to_string_lossy();
         name == "HOME" || PASSED_PREFIXES.iter().any(|p| name.starts_with(p))
@@ -181,6 +184,7 @@ fn script(command: &Command, out: Option<&Path>) -> Result<String> {
         .filter(|(name, _)| passed(name))
         .chain(given.filter_map(|(name, value)| Some((name.into(), value?.into()))))
         .chain([("PATH".into(), process::admin_path().into())])
+        .chain(libraries.map(|dir| ("LD_LIBRARY_PATH".into(), dir.into())))
         .chain([("RXE_GUEST".into(), "1".into())]);
 
     let mut script = String::from("set -e\n");
@@ -217,51 +221,6 @@ fn quote(word: impl AsRef<OsStr>) -> Result<String> {
     Ok(format!("'{}'", word.replace('\'', r"'\''")))
 }
 
-/// The directory that holds the kernel and its initrd, made on first use.
-fn image() -> Result<PathBuf> {
-    ensure!(
-        cfg!(all(target_os = "linux", target_arch = "x86_64")),
-        "the guest runs this machine's own programs, so it needs x86-64 Linux. Plain `cargo test` \
-         works anywhere, on the software device"
-    );
-    debian::install(PACKAGES)?;
-    let cache = env::var_os("RXE_CACHE").map(PathBuf::from).or_else(|| {
-        let caches = env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
-        let caches = caches.or_else(|| Some(env::home_dir()?.join(".cache")));
-        Some(caches?.join("tokio-rdma"))
-    });
-    let cache = cache.context("there is no home directory: set RXE_CACHE")?;
-    let kernels = setting("RXE_KERNEL", KERNELS);
-    let mut recipe = DefaultHasher::new();
-    (IMAGE_SCRIPT, INIT_SCRIPT, &kernels).hash(&mut recipe);
-    let image = std::path::absolute(cache.join(format!("guest-{:016x}", recipe.finish())))?;
-    if image.exists() {
-        return Ok(image);
-    }
-
-    process::heading("Preparing the guest's kernel");
-    let make = || {
-        let scratch = Scratch::new_in(&cache)?;
-        let mut bash = Command::new("bash");
-        bash.args(["-c", IMAGE_SCRIPT, "image.sh", INIT_SCRIPT])
-            .args(kernels.split(' '))
-            .env("PATH", process::admin_path())
-            .env("LC_ALL", "C")
-            .current_dir(scratch.path())
-            .stdout(io::stderr());
-        process::run(&mut bash).map(|()| scratch)
-    };
-    // Package lists that are stale name a kernel that is no longer on the mirror.
-    let scratch = make().or_else(|_| debian::update().and_then(|()| make()));
-    let scratch = scratch.context("cannot make the guest from Debian's kernel package")?;
-    // The image appears whole or not at all. If another run got there first, its copy is as good.
-    let renamed = fs::rename(scratch.path(), &image);
-    if !image.exists() {
-        renamed.with_context(|| format!("cannot create {}", image.display()))?;
-    }
-    Ok(image)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -272,7 +231,7 @@ mod tests {
         let mut command = Command::new("sh");
         command.args(["-c", r#"printf '%s|' "$1" "$GIVEN" "$PWD""#, "sh", awkward]);
         command.env("GIVEN", awkward).current_dir("/");
-        let script = script(&command, None).unwrap();
+        let script = script(&command, None, None).unwrap();
         let output = process::output(Command::new("sh").args(["-c", &script])).unwrap();
         assert_eq!(output, format!("{awkward}|{awkward}|/|"));
     }
