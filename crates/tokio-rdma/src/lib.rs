@@ -38,6 +38,8 @@
 //! | know what a failure did | [`Error::outcome`] |
 //! | drive the connection manager yourself | [`cm`] |
 //!
+//! The [`manual`] explains the guarantees, the set-up of a host and the wire formats.
+//!
 //! RDMA neither authenticates nor encrypts: whoever can connect can use all that is shared in the
 //! connection's [`Domain`].
 //!
@@ -95,6 +97,8 @@ mod link;
 
 mod api;
 
+#[cfg(any(doc, doctest))]
+pub mod manual;
 pub mod names;
 pub mod sync;
 #[cfg(feature = "testing")]

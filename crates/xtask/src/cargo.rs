@@ -51,7 +51,7 @@ impl Workspace {
         command.arg("--workspace");
         for feature in self.features("tokio-rdma") {
             if !matches!(feature, "default" | "rdma-sys") {
-                command.arg(format!("--features=tokio-rdma/{feature}"));
+                command.arg(format!("--features={feature}"));
             }
         }
         command

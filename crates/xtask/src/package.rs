@@ -51,15 +51,15 @@ pub fn main(args: Args) -> Result<()> {
     Ok(())
 }
 
-/// A Cargo command for another copy of the project. All such builds share their dependencies.
+/// A Cargo command for another copy of the project. With the profile `release` it is then quick,
+/// and all such builds share their dependencies.
 pub fn unoptimised(subcommand: &str, workspace: &Workspace) -> Command {
     let mut command = cargo::command(subcommand);
     command.arg("--quiet");
     command.env("CARGO_TARGET_DIR", workspace.target_dir().join("outside"));
     command.env("CARGO_INCREMENTAL", "0");
-    // A copy of the repository brings its own profile.
-    command.env("CARGO_PROFILE_DEV_OPT_LEVEL", "0");
-    command.env("CARGO_PROFILE_DEV_DEBUG", "false");
+    // The profile `dev` of a copy of the repository optimises some crates, whatever is set here.
+    command.env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0");
     command
 }
 
@@ -209,7 +209,7 @@ impl Outside<'_> {
         );
         fs::write(user.join("Cargo.toml"), manifest)?;
         let mut run = self.cargo("run");
-        run.args(&source.config).current_dir(&user);
+        run.arg("--release").args(&source.config).current_dir(&user);
         let printed = process::output(run.env("TOKIO_RDMA_FABRIC", "soft"))?;
         ensure!(
             printed == QUICKSTART_PRINTS,
@@ -218,7 +218,7 @@ impl Outside<'_> {
 
         process::heading(&format!("From {}: cargo install", source.name));
         let mut install = self.cargo("install");
-        install.args(["--debug", "--root"]).arg(&user);
+        install.arg("--root").arg(&user);
         process::run(install.args(&source.config).args(&source.install))?;
         try_command(&user.join("bin/tokio-rdma"))
     }

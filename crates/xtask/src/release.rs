@@ -68,7 +68,7 @@ fn build_command(workspace: &Workspace) -> Result<PathBuf> {
     process::run(tar.arg("-xf").arg(archive.path()).current_dir(&source))?;
 
     let mut build = package::unoptimised("build", workspace);
-    build.args(["--locked", "--package=tokio-rdma-cli"]);
+    build.args(["--release", "--locked", "--package=tokio-rdma-cli"]);
     let built = cargo::build(build.current_dir(&source))?.pop();
     Ok(built.context("Cargo built no program")?.path)
 }

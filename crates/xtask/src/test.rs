@@ -12,9 +12,9 @@ use crate::vm::{self, Guest, Stack};
 use crate::{card, debian, process, suite};
 
 /// The packages whose integration tests take `TOKIO_RDMA_FABRIC`, and so run on verbs too.
-const DEVICE_PACKAGES: &[&str] = &["interop", "tokio-rdma", "tokio-rdma-cli"];
+const DEVICE_PACKAGES: &[&str] = &["interop", "tokio-rdma-cli", "tokio-rdma-tests"];
 /// How the names start of those that have a fabric of their own, or use none.
-const HOST_ONLY_SUITES: &[&str] = &["simulated", "layers"];
+const HOST_ONLY_SUITES: &[&str] = &["layers", "simulated", "soft"];
 /// The suite that needs the guest's network and root, and the feature that builds it.
 const GUEST_SUITE: &str = "guest";
 const GUEST_FEATURE: &str = "interop/guest";
@@ -142,12 +142,8 @@ fn layout_tests() -> Result<String> {
     };
     let mut test = cargo::command("test");
     test.args(["--package=tokio-rdma-verbs", "--features=rdma-sys", "--lib"]);
-    // These features differ from the workspace's, so the crate and Tokio are built once more.
-    for package in ["tokio", "tokio-rdma-verbs"] {
-        test.arg(format!(
-            "--config=profile.dev.package.{package}.opt-level=0"
-        ));
-    }
+    // These features differ from the workspace's, so Tokio is built once more.
+    test.arg("--config=profile.dev.package.tokio.opt-level=0");
     let test = test.arg("layout").env("LIBCLANG_PATH", libclang);
     let passed = suite::count_passed(test).context("layout tests")?;
     ensure!(passed > 0, "no layout test ran");

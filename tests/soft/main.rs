@@ -1,4 +1,4 @@
-//! Both carriers, through the device traits.
+//! The software device on both its carriers, through the device traits.
 
 mod carriers;
 mod engine;

@@ -1,6 +1,6 @@
-//! Rates at the level of the device traits: `cargo bench -p tokio-rdma-soft`.
+//! The software device's rates at the level of the device traits: `cargo bench --bench pipelining`.
 
-#[path = "../tests/device/carriers.rs"]
+#[path = "../tests/soft/carriers.rs"]
 mod carriers;
 
 use std::time::Instant;
