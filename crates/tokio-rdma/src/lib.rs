@@ -110,7 +110,9 @@ pub use api::device::{AtomicCap, Device, LinkLayer, Port, Transport};
 pub use api::endpoint::{Builder, Endpoint, Fabric};
 pub use api::listener::{Accept, Listener, Request};
 pub use api::options::Options;
-pub use api::remote::{Batch, IntoOutputs, Output, Outputs, RemoteAtomicU64, RemoteRegion};
+pub use api::remote::{
+    AtomicWord, Batch, IntoOutputs, Output, Outputs, Pipeline, RemoteAtomicU64, RemoteRegion,
+};
 pub use api::shared_region::SharedRegion;
 pub use base::error::{Error, ErrorKind, Outcome, Result};
 pub use base::stats::Stats;

@@ -22,5 +22,13 @@ mod modelled {
         pub(crate) fn lock(&self) -> super::MutexGuard<'_, T> {
             self.0.lock().unwrap()
         }
+
+        pub(crate) fn try_lock(&self) -> Option<super::MutexGuard<'_, T>> {
+            // Loom has to be told of a caller that will try again, or it runs that one for ever.
+            self.0
+                .try_lock()
+                .inspect_err(|_| loom::thread::yield_now())
+                .ok()
+        }
     }
 }

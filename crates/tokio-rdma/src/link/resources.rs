@@ -100,7 +100,6 @@ impl Link {
 
         let limits = SendLimits {
             depth,
-            fetches: 0,
             piece: PieceLimits {
                 bytes: device.max_message,
                 segments: segments.max(1),

@@ -1,34 +1,54 @@
 //! From a future to the device and back.
 //!
-//! Each connection has a [`Queue`], behind one mutex. Many queues share a [`Shard`]: a completion
-//! queue, and the task that drives it. Locks are taken in the order shard lanes, queue, shard
-//! inbox, and no code of the user's runs under any of them but a waker's `clone`.
+//! - A [`Queue`] is one connection's queue pair. It holds a receive queue, the requests that are in
+//!   flight, and a *lane* for each thread that submits atomics.
+//! - A lane keeps each operation in a *slot*, from the first poll of its future until both the
+//!   future and the device have let go. Slots wait in the lane's *line*, and leave it as a *chain* of
+//!   work requests in one post.
+//! - A [`Shard`] is a completion queue that many queues share. Its *drivers* are the tasks that
+//!   guarantee progress, by posting and polling whatever the callers themselves have not.
+//!
+//! # Locks
+//!
+//! They are taken in this order, and any of them may be skipped:
+//!
+//! 1. the statistics registry, the list of shards, or a connection's table of updates
+//! 2. a shard's completion queue
+//! 3. a queue's state
+//! 4. a lane, and never two at once; or a buffer pool, and then that memory's registrations
+//! 5. the inbox of a worker's driver
+//! 6. the inbox of the main driver
+//!
+//! Against this order there is only `try_lock`. No code of the user's runs under these locks, except
+//! the `clone` of a waker: waking and dropping go through [`Deferred`].
 
 mod cq;
+mod deferred;
+mod dispatch;
+mod lanes;
 #[cfg(all(test, tokio_rdma_loom))]
 mod model;
 mod pair;
+mod pipeline;
 mod recv;
+mod self_poll;
 mod send;
 mod ticket;
+mod update;
 
-use std::mem;
-use std::task::Waker;
+use tokio_rdma_device::{Opcode, Remote, SendFlags};
 
-use tokio_rdma_device::{Opcode, SendFlags};
-
-pub use self::cq::driver::Polling;
+pub use self::cq::polling::Polling;
 pub(crate) use self::cq::shard::{CqReservation, Shard};
 pub(crate) use self::cq::shards::Shards;
-pub(crate) use self::pair::{Backlog, Progress, Queue, QueueEvent, QueueParts};
-pub(crate) use self::recv::Supply;
+use self::deferred::Deferred;
+pub(crate) use self::pair::{Admission, Backlog, Progress, Queue, QueueEvent, QueueParts};
 pub use self::recv::message::Message;
-pub(crate) use self::send::SendLimits;
-pub(crate) use self::send::in_flight::Cells;
-pub(crate) use self::send::pieces::PieceLimits;
-pub(crate) use self::ticket::{Reader, Ticket};
+pub(crate) use self::recv::{Reader, Supply};
+pub(crate) use self::send::{Cells, PieceLimits, SendLimits};
+pub(crate) use self::ticket::Atomic;
+pub(crate) use self::update::Update;
 use crate::base::error::Outcome;
-use crate::base::panic::catch_panic;
 use crate::memory::Payload;
 
 /// A list for the operations of a batch, which needs no allocation for the usual few.
@@ -40,6 +60,10 @@ pub(crate) struct Operation {
     pub(crate) opcode: Opcode,
     pub(crate) flags: SendFlags,
     pub(crate) payload: Payload,
+    /// Its caller holds an [`Admission`], so a queue that is draining still takes it.
+    pub(crate) admitted: bool,
+    /// It passes all that waits in other lanes. See [`Queue::limit_bulk`].
+    pub(crate) urgent: bool,
 }
 
 impl Operation {
@@ -50,12 +74,24 @@ impl Operation {
             opcode,
             flags: SendFlags::empty(),
             payload: Payload::None,
+            admitted: false,
+            urgent: false,
         }
     }
 
-    /// How many send slots it takes.
+    /// A WRITE of nothing, which the peer's device answers by itself.
+    pub(crate) fn probe() -> Self {
+        // Some iWARP cards treat the key 0 specially, though no device checks it at length 0.
+        let remote = Remote { addr: 0, rkey: 1 };
+        Self::bare(Opcode::Write {
+            remote,
+            immediate: None,
+        })
+    }
+
+    /// How many slots of the device's send queue it takes.
     pub(crate) fn request_count(&self, limits: &SendLimits) -> usize {
-        send::pieces::count(self.opcode, &self.payload, limits.piece)
+        send::count_pieces(self.opcode, &self.payload, limits.piece)
     }
 
     #[cold]
@@ -73,44 +109,4 @@ pub(crate) struct Finished {
     /// For an atomic, the prior value.
     pub(crate) result: Result<u64, Outcome>,
     pub(crate) payload: Payload,
-}
-
-/// What has to wait until the locks are released, because it runs code of the user's.
-#[derive(Debug, Default)]
-struct Deferred {
-    wakers: Vec<Waker>,
-    payloads: Vec<Payload>,
-    /// Kept apart from the lists, so that cancelling one operation allocates nothing.
-    stale_waker: Option<Waker>,
-    stale_payload: Payload,
-}
-
-impl Deferred {
-    #[inline]
-    fn wake(&mut self, waker: Waker) {
-        self.wakers.push(waker);
-    }
-
-    fn discard(&mut self, payload: Payload) {
-        match (payload, &self.stale_payload) {
-            (Payload::None, _) => {}
-            (payload, Payload::None) => self.stale_payload = payload,
-            (payload, _) => self.payloads.push(payload),
-        }
-    }
-
-    /// A waker or a buffer's owner that panics must not cost other operations their wake-up, or
-    /// other connections their driver. The panic hook has reported it by the time it is caught.
-    #[inline]
-    fn run(&mut self) {
-        for waker in self.wakers.drain(..) {
-            catch_panic(|| waker.wake());
-        }
-        if !matches!(self.stale_payload, Payload::None) {
-            catch_panic(|| drop(mem::take(&mut self.stale_payload)));
-            self.payloads
-                .drain(..)
-                .for_each(|payload| catch_panic(|| drop(payload)));
-        }
-    }
 }

@@ -1,35 +1,45 @@
-//! One connection's queues and their life cycle, behind one lock.
+//! One connection's queue pair: the calls into it, and its life cycle.
 #![expect(
     unsafe_code,
     reason = "posting lends buffers and result cells to the device"
 )]
 
-use std::mem;
-use std::sync::Arc;
+use std::fmt;
+use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Waker};
 
-use tokio_rdma_device::{Completion, Opcode, QueuePair, Remote, Status};
+use tokio_rdma_device::{Completion, QueuePair, Status};
 
 use super::Deferred;
-use super::cq::shard::{Expecting, Shard};
+use super::cq::inbox::Job;
+use super::cq::shard::{Padded, Poller, Shard};
 use super::cq::wr_id::{QueueId, WrId};
+use super::lanes::Lanes;
 use super::recv::{ReceiveQueue, Supply};
-use super::send::in_flight::Cells;
-use super::send::{SendLimits, SendQueue};
+use super::send::{Cells, ChainEnd, Lane, SendLimits, SendQueue};
+use super::update::Updates;
 use crate::base::error::{Error, ErrorKind, explain};
-use crate::base::mutex::Mutex;
+use crate::base::mutex::{Mutex, MutexGuard};
 use crate::base::stats::Stats;
 use crate::base::verb::Verb;
-use crate::memory::Buffer;
+use crate::memory::{Buffer, Payload};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Phase {
     Open,
-    /// Admits nothing new, and still posts what it has.
+    /// It admits nothing new, and still posts what it has.
     Draining,
-    /// Posts nothing. What is pending waits for the queue pair's end, when its memory is safe.
+    /// It posts nothing. What is pending waits for the queue pair's end, when its memory is safe.
     Stopped,
     Finished,
+}
+
+impl Phase {
+    /// Whether an operation may join a line. Once stopped, it waits there to learn the cause.
+    #[inline]
+    pub(super) fn admits(self) -> bool {
+        matches!(self, Self::Open | Self::Stopped)
+    }
 }
 
 /// What a [`Queue`] is made from.
@@ -72,13 +82,14 @@ pub(crate) struct Backlog {
     pub(crate) bytes: u64,
 }
 
-/// Aligned so that two connections never share a cache line, or a prefetched pair of them.
-#[derive(Debug)]
-#[repr(align(128))]
 pub(crate) struct Queue {
-    pub(super) state: Mutex<State>,
-    pub(super) lane: QueueId,
-    shard: Arc<Shard>,
+    state: Padded<Mutex<State>>,
+    pub(super) lanes: Lanes,
+    pub(super) updates: Updates,
+    pub(super) shard: Arc<Shard>,
+    /// What the drivers' inboxes hold of it.
+    pub(super) this: Weak<Self>,
+    id: QueueId,
 }
 
 #[derive(Debug)]
@@ -86,71 +97,101 @@ pub(super) struct State {
     pub(super) phase: Phase,
     pub(super) send: SendQueue,
     pub(super) receive: ReceiveQueue,
-    pub(super) stats: Stats,
-    /// Present until the queue has stopped.
+    stats: Stats,
+    /// It is present until the teardown begins.
     pair: Option<Box<dyn QueuePair>>,
     cause: Option<Error>,
     /// A request has failed, so no later completion vouches for those before it.
-    send_failed: bool,
-    /// What the shard has been told.
-    expecting: Expecting,
-    flush_requested: bool,
+    has_failed_send: bool,
+    /// How many [`Admission`]s are held.
+    admissions: usize,
+    /// What the lanes and the main driver have been told.
+    published_phase: Phase,
+    is_receiving: bool,
+    has_readers_job: bool,
     supervisor: Option<Waker>,
-    /// The count of operations at the last call of `trim_if_idle`.
-    operations_seen: u64,
+}
+
+/// Keeps a closing queue draining for an operation that has begun, and has not yet joined a line.
+#[derive(Debug)]
+pub(crate) struct Admission(Arc<Queue>);
+
+impl Drop for Admission {
+    fn drop(&mut self) {
+        self.0.change(|state| state.admissions -= 1);
+    }
 }
 
 impl Queue {
-    pub(super) fn new(shard: Arc<Shard>, lane: QueueId, parts: QueueParts) -> Self {
+    pub(super) fn new(shard: Arc<Shard>, id: QueueId, parts: QueueParts) -> Arc<Self> {
         let state = State {
             phase: Phase::Open,
-            send: SendQueue::new(lane, parts.limits, parts.cells),
-            receive: ReceiveQueue::new(lane, parts.receive_depth, parts.supply),
+            send: SendQueue::new(id, parts.limits, parts.cells, shard.callers_help()),
+            receive: ReceiveQueue::new(id, parts.receive_depth, parts.supply),
             stats: Stats::default(),
             pair: Some(parts.pair),
             cause: None,
-            send_failed: false,
-            expecting: Expecting::Nothing,
-            flush_requested: false,
+            has_failed_send: false,
+            admissions: 0,
+            published_phase: Phase::Open,
+            is_receiving: false,
+            has_readers_job: false,
             supervisor: None,
-            operations_seen: 0,
         };
-        Self {
-            state: Mutex::new(state),
-            lane,
+        Arc::new_cyclic(|this| Self {
+            state: Padded(Mutex::new(state)),
+            lanes: Lanes::new(&shard, parts.limits.combine),
+            updates: Updates::default(),
             shard,
-        }
+            this: Weak::clone(this),
+            id,
+        })
     }
 
     pub(crate) fn shard(&self) -> &Shard {
         &self.shard
     }
 
-    /// Posts at once if nothing is in flight and no wave is due, and else leaves it to the driver.
-    #[inline(always)]
-    pub(super) fn dispatch(&self, state: &mut State) {
-        if state.send.in_flight.is_empty() && state.send.wave.has_passed() {
-            state.flush();
-        } else if state.flush_requested {
-            return;
-        }
-        self.settle(state);
+    #[inline]
+    pub(super) fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.0.lock()
     }
 
-    /// Tells the driver and the supervisor whatever a change of `state` means for them.
-    pub(super) fn settle(&self, state: &mut State) {
-        let live = state.phase < Phase::Stopped;
-        let expecting = match live {
-            true if !state.send.in_flight.is_empty() => Expecting::Replies,
-            true if state.receive.is_expecting() => Expecting::Messages,
-            _ => Expecting::Nothing,
-        };
-        let flush = live && !state.flush_requested && state.send.may_post();
-        if flush || expecting != state.expecting {
+    #[inline]
+    pub(super) fn try_lock(&self) -> Option<MutexGuard<'_, State>> {
+        self.state.0.try_lock()
+    }
+
+    /// Changes the state, and [publishes](Self::publish) the change.
+    pub(super) fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.lock();
+        let result = change(&mut state);
+        self.publish(&mut state);
+        result
+    }
+
+    /// Tells the lanes, the main driver and the supervisor what a change of `state` means for them.
+    /// The caller must hold no lane.
+    pub(super) fn publish(&self, state: &mut State) {
+        if state.phase != state.published_phase {
+            state.published_phase = state.phase;
+            for lane in self.lanes.iter() {
+                let lane = &mut *lane.lock();
+                lane.phase = state.phase;
+                // A caller that polls for itself may be parked, and the queue has to drain without it.
+                self.schedule(lane);
+            }
+        }
+        let is_receiving = state.phase < Phase::Stopped && state.receive.is_expecting();
+        if is_receiving != state.is_receiving {
+            state.is_receiving = is_receiving;
+            self.shard.inbox(None).set_receiving(is_receiving);
+        }
+        if state.receive.needs_watching() && !state.has_readers_job {
+            state.has_readers_job = true;
             self.shard
-                .notify(state.expecting, expecting, flush.then_some(self.lane));
-            state.expecting = expecting;
-            state.flush_requested |= flush;
+                .inbox(None)
+                .add_job(self.this.clone(), Job::Readers);
         }
         if state.phase != Phase::Open || state.receive.is_starved() {
             // This wakes a task of the library's, which is safe under the lock.
@@ -158,62 +199,67 @@ impl Queue {
         }
     }
 
-    /// The driver's answer to a request for a flush. False if it is to come back next turn.
-    pub(super) fn tend(&self) -> bool {
-        let mut state = self.state.lock();
-        if state.send.may_post() {
-            if state.send.wave.is_worth_a_turn() {
-                return false;
-            }
-            state.flush();
-        }
-        state.flush_requested = false;
-        self.settle(&mut state);
-        true
+    /// Does a [`Job::Readers`].
+    pub(super) fn serve_readers(&self, deferred: &mut Deferred) {
+        self.change(|state| {
+            state.has_readers_job = false;
+            state.receive.watch_readers(deferred);
+        });
     }
 
-    /// Takes completions that carry this queue's lane.
-    pub(super) fn complete(&self, completions: &[Completion], deferred: &mut Deferred) {
-        let mut state = self.state.lock();
+    /// Takes completions that carry this queue's id.
+    #[inline]
+    pub(super) fn complete(
+        &self,
+        completions: &[Completion],
+        poller: Poller,
+        deferred: &mut Deferred,
+    ) {
+        let state = &mut *self.lock();
         for completion in completions {
-            state.complete(completion, deferred);
+            if WrId(completion.id).is_receive() {
+                state.complete_receive(completion, deferred);
+            } else if let Some(last) = state.complete_send(completion) {
+                self.retire(&mut state.send, last, &mut state.stats, poller, deferred);
+            }
         }
-        self.settle(&mut state);
-    }
-
-    fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
-        let mut state = self.state.lock();
-        let result = change(&mut state);
-        self.settle(&mut state);
-        result
+        self.offer_room(&mut state.send);
+        self.publish(state);
     }
 
     /// From now on, posts no more READs and atomics at once than `limit`.
     pub(crate) fn limit_fetches(&self, limit: u32) {
-        self.state.lock().send.limits.fetches = limit;
+        self.lock().send.limit_fetches(limit);
     }
 
-    /// Sends an empty WRITE, which the peer's device answers by itself.
-    pub(crate) fn probe(&self) {
-        let mut state = self.state.lock();
-        if state.phase == Phase::Open {
-            let empty = Opcode::Write {
-                remote: Remote::default(),
-                immediate: None,
-            };
-            state.send.slots.push_bare(empty).1.abandoned = true;
-            self.dispatch(&mut state);
+    /// From now on, keeps only about 1 MiB of transfers in flight, which bounds how long an urgent
+    /// operation waits. A SEND or a WRITE with immediate data is not cut up for that.
+    pub(crate) fn limit_bulk(&self) {
+        self.lock().send.limit_bulk();
+    }
+
+    /// Counts an operation as pending before it is submitted, unless the queue admits no more.
+    pub(crate) fn admit(self: &Arc<Self>) -> Option<Admission> {
+        let mut state = self.lock();
+        state.phase.admits().then(|| {
+            state.admissions += 1;
+            Admission(Arc::clone(self))
+        })
+    }
+
+    /// Calls `visit`, under a lock, with the payload of each operation that has ended and whose
+    /// future has not yet claimed it.
+    pub(crate) fn visit_unclaimed(&self, mut visit: impl FnMut(&mut Payload)) {
+        for lane in self.lanes.iter() {
+            lane.lock().lane.unclaimed().for_each(&mut visit);
         }
     }
 
-    /// Frees spare memory, if nothing has been submitted since the last call.
+    /// Frees the spare memory of each lane to which nothing has been submitted since the last call.
     pub(crate) fn trim_if_idle(&self) {
-        let state = &mut *self.state.lock();
-        if mem::replace(&mut state.operations_seen, state.stats.operations)
-            == state.stats.operations
-        {
-            state.send.trim();
-        }
+        self.lanes
+            .iter()
+            .for_each(|lane| lane.lock().trim_if_idle());
     }
 
     /// Posts what the receive pool has free. False if that is not enough for any message to come.
@@ -247,7 +293,7 @@ impl Queue {
 
     /// The user's posted buffers, once the device has let go of them.
     pub(crate) fn take_unused_receives(&self) -> Vec<Buffer> {
-        let mut state = self.state.lock();
+        let mut state = self.lock();
         match state.phase {
             Phase::Finished => state.receive.take_unused(),
             _ => Vec::new(),
@@ -264,67 +310,52 @@ impl Queue {
         self.change(|state| state.stop(Some(cause)));
     }
 
-    /// Fails all that is pending, which hands its memory back or frees it.
-    ///
-    /// # Safety
-    ///
-    /// If `destroyed` is true, the device must have destroyed the queue pair.
-    unsafe fn finish(&self, destroyed: bool) {
-        let mut deferred = Deferred::default();
-        let _supply = self.change(|state| {
-            state.phase = Phase::Finished;
-            state.send.fail_all(destroyed, &mut deferred);
-            state.receive.end(destroyed, &mut deferred)
-        });
-        deferred.run();
-    }
-
     /// Why operations fail.
     pub(crate) fn cause(&self) -> Error {
-        self.state.lock().cause()
+        self.lock().cause()
     }
 
     pub(crate) fn is_open(&self) -> bool {
-        self.state.lock().phase == Phase::Open
+        self.lock().phase == Phase::Open
     }
 
     pub(crate) fn stats(&self) -> Stats {
-        self.state.lock().stats.clone()
+        let mut stats = self.lock().stats.clone();
+        stats.operations = self.lanes.iter().map(|lane| lane.lock().operations).sum();
+        stats
     }
 
     pub(crate) fn count_error(&self, kind: ErrorKind) {
-        self.state.lock().stats.count_errors(kind, 1);
+        self.lock().stats.count_errors(kind, 1);
     }
 
     pub(crate) fn progress(&self) -> Progress {
-        let state = self.state.lock();
-        let in_flight = &state.send.in_flight;
-        let backlog = (!in_flight.is_empty()).then(|| Backlog {
-            oldest: in_flight.get(in_flight.head).0,
-            requests: in_flight.len(),
-            bytes: (in_flight.head..in_flight.tail)
-                .map(|sequence| u64::from(in_flight.get(sequence).1))
-                .sum(),
-        });
+        let state = self.lock();
+        let in_flight = state.send.in_flight();
         Progress {
-            retired: in_flight.head,
-            backlog,
+            retired: in_flight.head(),
+            backlog: (!in_flight.is_empty()).then(|| Backlog {
+                oldest: in_flight.get(in_flight.head()).verb,
+                requests: in_flight.len(),
+                bytes: in_flight.bytes(),
+            }),
         }
     }
 
-    /// Waits for work for the supervisor, which says what it is attending to already.
+    /// Waits for something that the supervisor has to act on. It says whether it knows already that
+    /// the queue is `closing`, and whether it is `feeding` the receive pool.
     pub(crate) fn poll_event(
         &self,
         closing: bool,
         feeding: bool,
         cx: &mut Context<'_>,
     ) -> Poll<QueueEvent> {
-        let mut state = self.state.lock();
+        let mut state = self.lock();
         Poll::Ready(match state.phase {
             Phase::Stopped | Phase::Finished => QueueEvent::Stopped {
                 explained: state.cause.is_some(),
             },
-            Phase::Draining if state.send.is_idle() => QueueEvent::Drained,
+            Phase::Draining if self.is_drained(&state) => QueueEvent::Drained,
             Phase::Draining if !closing => QueueEvent::Closing,
             _ if !feeding && state.receive.is_starved() => QueueEvent::Starved,
             _ => {
@@ -332,6 +363,12 @@ impl Queue {
                 return Poll::Pending;
             }
         })
+    }
+
+    fn is_drained(&self, state: &State) -> bool {
+        state.admissions == 0
+            && state.send.in_flight().is_empty()
+            && !self.lanes.iter().any(|lane| lane.lock().lane.has_waiting())
     }
 
     /// Ends the queue, without blocking.
@@ -344,28 +381,44 @@ impl Queue {
             state.pair.take()
         });
         let Some(pair) = pair else { return };
-        // Some providers take a queue pair's completions with it.
+        // Some providers discard a queue pair's completions when it is destroyed.
         self.shard.reap_all();
         let queue = Arc::clone(self);
         pair.destroy(Box::new(move |result| {
             if let Err(error) = &result {
                 tracing::error!(%error, "cannot destroy a queue pair; leaking what it holds");
             }
-            queue.shard.detach(queue.lane);
+            queue.shard.detach(queue.id);
             // SAFETY: the device has just said whether it destroyed the queue pair.
             unsafe { queue.finish(result.is_ok()) };
             done(result.is_ok());
         }));
     }
+
+    /// Fails all that is pending, which hands its memory back or frees it.
+    ///
+    /// # Safety
+    ///
+    /// If `destroyed` is true, the device must have destroyed the queue pair.
+    unsafe fn finish(&self, destroyed: bool) {
+        let mut deferred = Deferred::default();
+        let supply = self.change(|state| {
+            state.phase = Phase::Finished;
+            for lane in self.lanes.iter() {
+                let mut lane = lane.lock();
+                // Under the same lock, so that no operation can join the line after it has failed.
+                lane.phase = Phase::Finished;
+                lane.lane.fail_all(&state.send, destroyed, &mut deferred);
+            }
+            state.send.end(destroyed);
+            state.receive.end(destroyed, &mut deferred)
+        });
+        deferred.run();
+        drop(supply);
+    }
 }
 
 impl State {
-    /// Whether an operation may join the line. Once stopped, it waits there to learn the cause.
-    #[inline]
-    pub(super) fn admits(&self) -> bool {
-        matches!(self.phase, Phase::Open | Phase::Stopped)
-    }
-
     pub(super) fn cause(&self) -> Error {
         match (&self.cause, self.phase) {
             (Some(cause), _) => cause.clone(),
@@ -380,15 +433,17 @@ impl State {
         self.cause = self.cause.take().or(cause);
     }
 
-    /// Posts as much of the line as fits, as one chain.
-    fn flush(&mut self) {
+    /// Posts as much of the lane's line as fits, as one chain.
+    #[inline]
+    pub(super) fn post(&mut self, lane: &mut Lane) -> ChainEnd {
         let Some(pair) = self.pair.as_mut().filter(|_| self.phase < Phase::Stopped) else {
-            return;
+            lane.block();
+            return ChainEnd::NoRoom;
         };
-        self.send.build_chain(&mut self.stats);
-        let chain = &self.send.chain;
+        let end = lane.build_chain(&mut self.send, &mut self.stats);
+        let chain = lane.chain();
         if chain.requests.is_empty() {
-            return;
+            return end;
         }
         self.stats.posts += 1;
         self.stats.requests += chain.requests.len() as u64;
@@ -396,9 +451,10 @@ impl State {
         // is touched or freed before `retire` passes its request, on a completion of that request
         // or a later one, or before `finish`, which leaks them unless the pair has been destroyed.
         if let Err(failed) = unsafe { pair.post_send(&chain.requests, &chain.segments) } {
-            self.send.cut_chain(failed.posted);
+            lane.cut_chain(&mut self.send, failed.posted);
             self.stop(Some(explain::refused_call("ibv_post_send", failed.error)));
         }
+        end
     }
 
     pub(super) fn refill(&mut self) {
@@ -410,34 +466,41 @@ impl State {
         }
     }
 
-    #[inline]
-    fn complete(&mut self, completion: &Completion, deferred: &mut Deferred) {
-        let id = WrId(completion.id);
-        let succeeded = completion.status == Status::SUCCESS;
-        if id.is_receive() {
-            if !succeeded {
-                self.stop(explain::completion(completion, Verb::Receive));
-            } else if self.receive.complete(completion, deferred) {
-                self.stats.count_message(completion);
-            } else {
-                self.stop(Some(explain::stray_completion(completion)));
-            }
-            return;
-        }
-        let sequence = id.sequence_from(self.send.in_flight.head);
-        if sequence >= self.send.in_flight.tail {
+    fn complete_receive(&mut self, completion: &Completion, deferred: &mut Deferred) {
+        if completion.status != Status::SUCCESS {
+            self.stop(explain::completion(completion, Verb::Receive));
+        } else if self.receive.complete(completion, deferred) {
+            self.stats.count_message(completion);
+        } else {
             self.stop(Some(explain::stray_completion(completion)));
-        } else if !succeeded {
-            self.send_failed = true;
-            self.stop(explain::completion(
-                completion,
-                self.send.in_flight.get(sequence).0,
-            ));
-        } else if self.send.in_flight.lacks_a_result(sequence) {
-            self.send_failed = true;
-            self.stop(Some(explain::missing_result()));
-        } else if !self.send_failed {
-            self.send.retire(sequence, &mut self.stats, deferred);
         }
+    }
+
+    /// Gives the sequence number up to which `completion` shows that all requests have succeeded,
+    /// or else stops the queue.
+    #[inline]
+    fn complete_send(&mut self, completion: &Completion) -> Option<u64> {
+        let in_flight = self.send.in_flight();
+        let sequence = WrId(completion.id).sequence_from(in_flight.head());
+        if sequence >= in_flight.tail() {
+            self.stop(Some(explain::stray_completion(completion)));
+            return None;
+        }
+        let cause = if completion.status != Status::SUCCESS {
+            explain::completion(completion, in_flight.get(sequence).verb)
+        } else if in_flight.lacks_a_result(sequence) {
+            Some(explain::missing_result())
+        } else {
+            return (!self.has_failed_send).then_some(sequence);
+        };
+        self.has_failed_send = true;
+        self.stop(cause);
+        None
+    }
+}
+
+impl fmt::Debug for Queue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Queue({})", self.id.index)
     }
 }

@@ -1,56 +1,46 @@
-//! The futures that wait on a queue. Each holds only an index: the queue owns the memory, so
-//! dropping one is safe at any point, and forgetting one at worst leaks its slot.
+//! The futures that wait on a lane. Each holds only indices: the lane owns the memory, so dropping
+//! one is safe at any point, and forgetting one at worst leaks its slots.
 
 use std::future::poll_fn;
-use std::ops::Deref;
 use std::task::{Context, Poll, ready};
 use std::{iter, mem};
 
 use tokio::task::coop;
 use tokio_rdma_device::Opcode;
 
-use super::pair::{Phase, State};
-use super::send::slots::{BatchRole, NIL, SlotId};
-use super::{Deferred, Few, Finished, Operation, Queue};
-use crate::base::error::{Outcome, Result};
-use crate::base::mutex::MutexGuard;
-use crate::queue::Message;
+use super::dispatch::Watcher;
+use super::lanes::{LaneCell, LaneGuard};
+use super::self_poll::{Caller, thread_number};
+use super::send::{BatchRole, NIL, SlotId};
+use super::{Few, Finished, Operation, Queue};
+use crate::base::error::Outcome;
 
-/// A claim on one operation's slot, from the first poll on. Dropping it cancels the operation.
-#[derive(Debug)]
-pub(crate) struct Ticket<'a> {
+/// The slots of an operation or a batch, which are cancelled if this is dropped with any in it.
+struct Tickets<'a> {
     queue: &'a Queue,
-    slot: SlotId,
-}
-
-/// The slots of a batch, which are cancelled if it is dropped before they are claimed.
-struct BatchSlots<'a> {
-    queue: &'a Queue,
+    cell: &'a LaneCell,
     slots: Few<SlotId>,
+    caller: Caller,
 }
 
 impl Queue {
-    #[inline]
-    pub(crate) fn ticket(&self) -> Ticket<'_> {
-        Ticket {
-            queue: self,
-            slot: NIL,
-        }
-    }
-
     /// Runs any one operation.
     pub(crate) async fn execute(&self, operation: Operation) -> Finished {
-        let mut ticket = self.ticket();
+        let mut tickets = Tickets::new(self, operation.urgent, !operation.opcode.needs_receive());
         {
-            let mut state = self.state.lock();
-            if !state.admits() {
+            let mut lane = tickets.cell.lock();
+            if !lane.admits(&operation) {
                 return operation.refused();
             }
-            state.stats.operations += 1;
-            ticket.slot = state.send.slots.push(operation, BatchRole::Alone);
-            self.dispatch(&mut state);
+            tickets.caller.polls_for_itself &= lane.lane.is_idle();
+            tickets.slots.push(lane.push(operation, BatchRole::Alone));
+            tickets.dispatch(lane);
         }
-        poll_fn(|cx| ticket.poll_finished(cx)).await
+        poll_fn(|cx| {
+            let mut lane = ready!(tickets.poll_last(cx));
+            Poll::Ready(lane.lane.claim(tickets.slots.remove(0)))
+        })
+        .await
     }
 
     /// Submits `operations` side by side, to be posted once there is room for all their `requests`.
@@ -59,166 +49,221 @@ impl Queue {
         operations: Few<Operation>,
         requests: u32,
     ) -> Few<Finished> {
-        let mut batch = BatchSlots {
-            queue: self,
-            slots: Few::new(),
-        };
+        let has_message = operations
+            .iter()
+            .any(|operation| operation.opcode.needs_receive());
+        let mut tickets = Tickets::new(self, false, !has_message);
         {
-            let mut state = self.state.lock();
-            if !state.admits() {
+            let mut lane = tickets.cell.lock();
+            if !operations.first().is_some_and(|first| lane.admits(first)) {
                 return operations.into_iter().map(Operation::refused).collect();
             }
-            state.stats.operations += operations.len() as u64;
-            let companies =
+            tickets.caller.polls_for_itself &= lane.lane.is_idle();
+            let roles =
                 iter::once(BatchRole::Leads(requests)).chain(iter::repeat(BatchRole::Follows));
-            for (operation, role) in operations.into_iter().zip(companies) {
-                batch.slots.push(state.send.slots.push(operation, role));
+            for (operation, role) in operations.into_iter().zip(roles) {
+                tickets.slots.push(lane.push(operation, role));
             }
-            self.dispatch(&mut state);
+            tickets.dispatch(lane);
         }
-        let Some(&last) = batch.slots.last() else {
-            return Few::new();
-        };
         poll_fn(|cx| {
-            let mut state = self.state.lock();
-            // Requests succeed in order, and fail all together.
-            if state.send.is_finished(last) {
-                return Poll::Ready(
-                    batch
-                        .slots
-                        .drain(..)
-                        .map(|id| state.send.claim(id))
-                        .collect(),
-                );
-            }
-            let _stale = state.send.set_waker(last, cx.waker());
-            drop(state);
-            Poll::Pending
+            let mut lane = ready!(tickets.poll_last(cx));
+            Poll::Ready(
+                tickets
+                    .slots
+                    .drain(..)
+                    .map(|slot| lane.lane.claim(slot))
+                    .collect(),
+            )
         })
         .await
     }
+}
 
-    #[cold]
-    fn cancel(&self, slots: &[SlotId]) {
-        let mut deferred = Deferred::default();
-        let mut state = self.state.lock();
-        state.send.cancel(slots, &mut deferred);
-        self.settle(&mut state);
-        drop(state);
-        deferred.run();
+impl<'a> Tickets<'a> {
+    /// A message never `may_poll`: an answer tends to follow it, for which the driver must be awake.
+    fn new(queue: &'a Queue, is_urgent: bool, may_poll: bool) -> Self {
+        Self {
+            queue,
+            cell: if is_urgent {
+                queue.urgent_lane()
+            } else {
+                queue.lanes.shared()
+            },
+            slots: Few::new(),
+            caller: Caller::begin(may_poll && queue.lanes.callers_help),
+        }
+    }
+
+    fn dispatch(&self, lane: LaneGuard<'a>) {
+        match self.caller.polls_for_itself {
+            true => self.queue.post(self.cell, lane, Watcher::Caller),
+            false => self.queue.dispatch(self.cell, lane),
+        }
+    }
+
+    /// Requests succeed in order and fail all together, so all have ended once the last has.
+    fn poll_last(&mut self, cx: &mut Context<'_>) -> Poll<LaneGuard<'a>> {
+        let last = self.slots[self.slots.len() - 1];
+        let lane = ready!(
+            self.queue
+                .poll_finished(self.cell, last, &mut self.caller, cx)
+        );
+        self.caller.end();
+        Poll::Ready(lane)
     }
 }
 
-/// A lone atomic has a way of its own, on which no payload is moved and each poll locks once.
-impl Ticket<'_> {
-    #[inline]
-    pub(crate) fn is_unused(&self) -> bool {
-        self.slot == NIL
+impl Drop for Tickets<'_> {
+    fn drop(&mut self) {
+        if !self.slots.is_empty() {
+            self.queue.cancel(self.cell, &self.slots);
+        }
+    }
+}
+
+/// One atomic. It has a way of its own, on which no payload moves and each poll takes one lock.
+/// Dropping it cancels the operation.
+#[derive(Debug)]
+pub(crate) struct Atomic<'a> {
+    queue: &'a Queue,
+    /// The lane that it was submitted to.
+    cell: Option<&'a LaneCell>,
+    /// It is [`NIL`] until it is submitted, and again once it has ended.
+    slot: SlotId,
+    caller: Caller,
+}
+
+impl<'a> Atomic<'a> {
+    #[inline(always)]
+    pub(crate) fn new(queue: &'a Queue) -> Self {
+        Self {
+            queue,
+            cell: None,
+            slot: NIL,
+            caller: Caller::default(),
+        }
     }
 
-    /// Submits an atomic, unless the queue admits no more.
     #[inline(always)]
-    pub(crate) fn submit_atomic(&mut self, opcode: Opcode, cx: &mut Context<'_>) -> bool {
+    pub(crate) fn is_submitted(&self) -> bool {
+        self.cell.is_some()
+    }
+
+    /// The first poll. If it stays pending and is not [submitted](Self::is_submitted), the next poll
+    /// is a first one again.
+    #[inline(always)]
+    pub(crate) fn poll_submit(
+        &mut self,
+        opcode: Opcode,
+        is_urgent: bool,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<u64, Outcome>> {
+        let queue = self.queue;
+        let cell = if is_urgent {
+            queue.urgent_lane()
+        } else {
+            queue.lane_of(thread_number)
+        };
+        self.caller = Caller::begin(queue.lanes.callers_help);
+        if self.caller.polls_for_itself {
+            return self.poll_submit_alone(cell, opcode, cx);
+        }
         let waker = cx.waker().clone();
-        let mut guard = self.queue.state.lock();
-        let state = &mut *guard;
-        if !state.admits() {
-            return false;
+        let mut lane = cell.lock();
+        if !lane.phase.admits() {
+            drop(lane);
+            return self.poll_refusal(cell, cx);
         }
-        state.stats.operations += 1;
-        let (id, slot) = state.send.slots.push_bare(opcode);
-        slot.waker = Some(waker);
-        self.slot = id;
-        self.queue.dispatch(state);
-        true
-    }
-
-    /// The prior value of the atomic that was submitted.
-    #[inline(always)]
-    pub(crate) fn poll_atomic(&mut self, cx: &mut Context<'_>) -> Poll<Result<u64, Outcome>> {
-        let mut state = self.queue.state.lock();
-        match state.send.claim_prior(self.slot) {
-            Some(prior) => {
-                self.slot = NIL;
-                Poll::Ready(Ok(prior))
-            }
-            None => self.wait(state, cx).map(|finished| finished.result),
-        }
-    }
-
-    fn poll_finished(&mut self, cx: &mut Context<'_>) -> Poll<Finished> {
-        self.wait(self.queue.state.lock(), cx)
+        (self.cell, self.slot) = (Some(cell), lane.push_atomic(opcode, Some(waker)));
+        queue.dispatch(cell, lane);
+        Poll::Pending
     }
 
     #[inline(never)]
-    fn wait(&mut self, mut state: MutexGuard<'_, State>, cx: &mut Context<'_>) -> Poll<Finished> {
-        if state.send.is_finished(self.slot) {
-            return Poll::Ready(state.send.claim(mem::replace(&mut self.slot, NIL)));
+    fn poll_submit_alone(
+        &mut self,
+        cell: &'a LaneCell,
+        opcode: Opcode,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<u64, Outcome>> {
+        let mut lane = cell.lock();
+        if !lane.phase.admits() {
+            drop(lane);
+            return self.poll_refusal(cell, cx);
         }
-        let _stale = state.send.set_waker(self.slot, cx.waker());
-        drop(state);
-        Poll::Pending
+        self.caller.polls_for_itself = lane.lane.is_idle();
+        (self.cell, self.slot) = (Some(cell), lane.push_atomic(opcode, None));
+        match self.caller.polls_for_itself {
+            true => self.queue.post(cell, lane, Watcher::Caller),
+            false => self.queue.dispatch(cell, lane),
+        }
+        self.poll_slowly(cell, cx)
+    }
+
+    /// It may yield, so that a loop which ignores errors cannot hold up its worker.
+    #[cold]
+    fn poll_refusal(
+        &mut self,
+        cell: &'a LaneCell,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<u64, Outcome>> {
+        ready!(coop::poll_proceed(cx)).made_progress();
+        self.cell = Some(cell);
+        Poll::Ready(Err(Outcome::NotApplied))
+    }
+
+    /// Any later poll. Like an `async` block, it panics if it is polled after it has ended.
+    #[inline(always)]
+    pub(crate) fn poll_result(&mut self, cx: &mut Context<'_>) -> Poll<Result<u64, Outcome>> {
+        let Some(cell) = self.cell.filter(|_| self.slot != NIL) else {
+            panic!("the future of an atomic was polled after it had completed");
+        };
+        if !self.caller.polls_for_itself {
+            let prior = cell.lock().lane.claim_prior(self.slot);
+            if let Some(prior) = prior {
+                self.slot = NIL;
+                self.caller.end();
+                return Poll::Ready(Ok(prior));
+            }
+        }
+        self.poll_slowly(cell, cx)
+    }
+
+    #[inline(never)]
+    fn poll_slowly(&mut self, cell: &LaneCell, cx: &mut Context<'_>) -> Poll<Result<u64, Outcome>> {
+        let mut lane = ready!(
+            self.queue
+                .poll_finished(cell, self.slot, &mut self.caller, cx)
+        );
+        self.caller.end();
+        let slot = mem::replace(&mut self.slot, NIL);
+        Poll::Ready(match lane.lane.claim_prior(slot) {
+            Some(prior) => Ok(prior),
+            None => lane.lane.claim(slot).result,
+        })
+    }
+
+    /// Any poll of an ordinary atomic.
+    pub(super) fn poll(
+        &mut self,
+        opcode: Opcode,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<u64, Outcome>> {
+        match self.is_submitted() {
+            true => self.poll_result(cx),
+            false => self.poll_submit(opcode, false, cx),
+        }
     }
 }
 
-impl Drop for Ticket<'_> {
+impl Drop for Atomic<'_> {
     #[inline]
     fn drop(&mut self) {
-        if self.slot != NIL {
-            self.queue.cancel(&[self.slot]);
-        }
-    }
-}
-
-impl Drop for BatchSlots<'_> {
-    fn drop(&mut self) {
-        if !self.slots.is_empty() {
-            self.queue.cancel(&self.slots);
-        }
-    }
-}
-
-/// A place among those who wait for a message. A message leaves the queue only in the poll that
-/// returns it, so dropping this loses none.
-#[derive(Debug)]
-pub(crate) struct Reader<Q: Deref<Target = Queue>> {
-    queue: Q,
-    key: Option<usize>,
-}
-
-impl<Q: Deref<Target = Queue>> Reader<Q> {
-    pub(crate) fn new(queue: Q) -> Self {
-        Self { queue, key: None }
-    }
-
-    /// The next message, or the connection's cause once all that arrived has been read.
-    pub(crate) fn poll_message(&mut self, cx: &mut Context<'_>) -> Poll<Result<Message>> {
-        let budget = ready!(coop::poll_proceed(cx));
-        let queue = &*self.queue;
-        let mut state = queue.state.lock();
-        let message = state.receive.take_message();
-        state.refill();
-        queue.settle(&mut state);
-        let received = match message {
-            Some(message) => Ok(message),
-            None if state.phase == Phase::Finished => Err(state.cause()),
-            None => {
-                let readers = &mut state.receive.readers;
-                let key = *self.key.get_or_insert_with(|| readers.insert(None));
-                let _stale = readers[key].replace(cx.waker().clone());
-                drop(state);
-                return Poll::Pending;
-            }
-        };
-        budget.made_progress();
-        Poll::Ready(received)
-    }
-}
-
-impl<Q: Deref<Target = Queue>> Drop for Reader<Q> {
-    fn drop(&mut self) {
-        if let Some(key) = self.key {
-            let _stale = self.queue.state.lock().receive.readers.remove(key);
+        if self.slot != NIL
+            && let Some(cell) = self.cell
+        {
+            self.queue.cancel(cell, &[self.slot]);
         }
     }
 }

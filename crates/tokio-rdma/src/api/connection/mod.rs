@@ -4,9 +4,8 @@ mod messages;
 mod transfer;
 
 use std::fmt;
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
 use tokio::task::coop;
@@ -14,13 +13,14 @@ use tokio::task::coop;
 pub use self::messages::Messages;
 pub(crate) use self::transfer::restore;
 use crate::api::device::Device;
-use crate::api::remote::{Batch, RemoteRegion};
+use crate::api::remote::{Batch, Pipeline, RemoteRegion};
 use crate::api::shared_region::SharedRegion;
 use crate::base::error::{Error, Outcome, Result};
 use crate::base::runtime::Runtime;
 use crate::base::stats::Stats;
 use crate::link::{Depths, Established};
 use crate::memory::{Buffer, Descriptor};
+use crate::queue::Operation;
 
 /// A reliable connection to one peer, which any number of tasks can use at once.
 ///
@@ -37,7 +37,8 @@ pub(crate) struct Inner {
     pub(crate) link: Established,
     device: Device,
     runtime: Runtime,
-    jitter_count: AtomicU64,
+    /// Seeds its random pauses. It differs between connections, and repeats in a seeded run.
+    pub(crate) seed: u64,
 }
 
 /// A connection that is not kept open by this.
@@ -49,7 +50,7 @@ impl Connection {
         Self(Arc::new(Inner {
             device: Device(Arc::clone(link.pd.raw_device())),
             runtime,
-            jitter_count: AtomicU64::new(0),
+            seed: BuildHasherDefault::<DefaultHasher>::new().hash_one(link.local_addr),
             link,
         }))
     }
@@ -139,6 +140,24 @@ impl Connection {
         Batch::new(self)
     }
 
+    /// Starts a list of any number of independent atomics and READs, to run in one call.
+    pub fn pipeline(&self) -> Pipeline<'_> {
+        Pipeline::new(self)
+    }
+
+    /// Bounds the transfers in flight from now on, so that urgent operations wait behind little.
+    pub(crate) fn limit_bulk(&self) {
+        self.0.link.queue.limit_bulk();
+    }
+
+    /// Completes once every operation that had been posted before it, even in part, has run.
+    pub(crate) async fn barrier(&self) -> Result<()> {
+        match self.0.link.queue.execute(Operation::probe()).await.result {
+            Ok(_) => Ok(()),
+            Err(outcome) => Err(self.fail("barrier", Failure::Ended(outcome)).await),
+        }
+    }
+
     /// Admits no more operations, waits for those that are pending, and disconnects.
     ///
     /// It fails if they outlast [`Options::close_timeout`](crate::Options::close_timeout), or if
@@ -190,17 +209,6 @@ impl Connection {
 
     pub(crate) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
-    }
-
-    /// A seed that differs between calls and between connections, and repeats in a seeded run.
-    pub(crate) fn jitter(&self) -> u64 {
-        let mut hasher = DefaultHasher::new();
-        (
-            self.local_addr(),
-            self.0.jitter_count.fetch_add(1, Ordering::Relaxed),
-        )
-            .hash(&mut hasher);
-        hasher.finish()
     }
 
     /// Counts and words the failure of the operation `name`.

@@ -1,18 +1,18 @@
 //! A word in another host's memory.
 
-use std::fmt;
 use std::future::poll_fn;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::{fmt, mem};
 
 use tokio::task::coop;
 use tokio_rdma_device::{Opcode, Remote};
 
 use super::Keeper;
-use super::backoff::Backoff;
 use crate::api::connection::{Connection, Failure};
-use crate::base::error::{Outcome, Result};
-use crate::queue::Ticket;
+use crate::base::error::{Error, Outcome, Result};
+use crate::queue::{Atomic, Update};
 
 /// A `u64` in a peer's memory, with the methods of [`AtomicU64`](std::sync::atomic::AtomicU64).
 ///
@@ -21,8 +21,13 @@ use crate::queue::Ticket;
 ///
 /// [`fetch_add`](Self::fetch_add), [`fetch_sub`](Self::fetch_sub), [`load`](Self::load) and
 /// [`compare_exchange`](Self::compare_exchange) take one round trip. The others are
-/// compare-and-swap loops, which take two, and more with random pauses while others win the race.
-/// None uses a WRITE or a READ, which are not atomic with atomics.
+/// compare-and-swap loops, which take two. None uses a WRITE or a READ, which are not atomic with
+/// atomics.
+///
+/// Loops that run on one word at the same time, through one connection, share their requests and
+/// take turns fairly. But **other connections can starve a loop**: it fails its swap whenever they
+/// change the word within a round trip, and then pauses and tries again, for as long as that lasts.
+/// To read and reset a busy counter use [`take`](Self::take), not `swap(0)`.
 ///
 /// If one fails, [`Error::outcome`](crate::Error::outcome) says whether it may have been applied.
 ///
@@ -45,6 +50,7 @@ pub struct RemoteAtomicU64 {
     pub(super) connection: Connection,
     pub(super) remote: Remote,
     pub(super) keeper: Option<Keeper>,
+    pub(super) is_urgent: bool,
 }
 
 impl RemoteAtomicU64 {
@@ -86,8 +92,11 @@ impl RemoteAtomicU64 {
         Ok(exchanged(prior, current))
     }
 
-    /// Replaces the value with what `update` makes of it, which it may be asked more than once.
-    /// Returns the prior value: as `Ok`, or as `Err` if `update` gave `None`.
+    /// Replaces the value with what `update` makes of it. Returns the prior value: as `Ok`, or as
+    /// `Err` if `update` gave `None`.
+    ///
+    /// `update` may be called more than once, and only the last call counts. An earlier one may be
+    /// given a value that is out of date, or that another task's update proposed and never stored.
     /// See [cancel safety](Self#cancel-safety).
     pub async fn try_update(
         &self,
@@ -139,6 +148,52 @@ impl RemoteAtomicU64 {
         self.apply("fetch_min", |old| old.min(value)).await
     }
 
+    /// Subtracts the value that it finds, and returns how much that was. Adds that come meanwhile
+    /// stay in the word, so each is counted once: by this call or by a later one.
+    ///
+    /// Unlike `swap(0)` it cannot be starved. It takes two round trips, however busy the word is.
+    ///
+    /// The word must be a count below 2⁶³ that nothing else lowers. If two calls overlap, they can
+    /// subtract the same amount twice. One then adds the excess back, in a third round trip, and
+    /// until it has, others can see the word below zero, wrapped around.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped or fails, the amount may have been subtracted, and is then lost. So
+    /// is an excess that it had yet to add back.
+    pub async fn take(&self) -> Result<u64> {
+        let count = |value: u64| value.cast_signed().max(0).cast_unsigned();
+        // Whatever becomes of the load, nothing has been subtracted.
+        let found = self.run("take", |word| word.add(0)).await;
+        let found = count(found.map_err(|error| error.with_outcome(Outcome::NotApplied))?);
+        if found == 0 {
+            return Ok(0);
+        }
+        let prior = self
+            .run("take", |word| word.add(found.wrapping_neg()))
+            .await?;
+        let taken = count(prior).min(found);
+        if taken < found {
+            let refund = self.run("take", |word| word.add(found - taken)).await;
+            refund.map_err(|error| error.with_outcome(Outcome::Unknown))?;
+        }
+        Ok(taken)
+    }
+
+    /// The same handle, whose single atomics pass the operations that wait on its connection.
+    pub(crate) fn urgent(self) -> Self {
+        Self {
+            is_urgent: true,
+            ..self
+        }
+    }
+
+    /// Keeps `guard` alive for as long as this handle, its clones, or a batch that uses one.
+    pub(crate) fn keeping(self, guard: impl Send + Sync + 'static) -> Self {
+        let keeper: Option<Keeper> = Some(Arc::new((guard, self.keeper)));
+        Self { keeper, ..self }
+    }
+
     #[inline]
     pub(super) fn add(&self, addend: u64) -> Opcode {
         Opcode::FetchAdd {
@@ -157,38 +212,34 @@ impl RemoteAtomicU64 {
     }
 
     #[inline(always)]
-    fn run<F: Fn(&Self) -> Opcode>(&self, name: &'static str, opcode: F) -> Atomic<'_, F> {
-        Atomic {
+    fn run<F: Fn(&Self) -> Opcode>(&self, name: &'static str, opcode: F) -> AtomicFuture<'_, F> {
+        AtomicFuture {
             word: self,
-            ticket: self.connection.0.link.queue.ticket(),
+            atomic: Atomic::new(&self.connection.0.link.queue),
+            has_waited: false,
             name,
             opcode,
         }
     }
 
+    /// Fails, if this connection cannot carry atomics. It may yield, so that a loop which ignores
+    /// errors cannot hold up its worker.
     #[inline(always)]
-    fn poll(
-        &self,
-        ticket: &mut Ticket<'_>,
-        opcode: impl Fn(&Self) -> Opcode,
-        cx: &mut Context<'_>,
-    ) -> Poll<Result<u64, Failure>> {
-        if !ticket.is_unused() {
-            return ticket.poll_atomic(cx).map_err(Failure::Ended);
+    fn poll_usable(&self, name: &str, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        #[cold]
+        fn refuse(
+            connection: &Connection,
+            name: &str,
+            cause: &Error,
+            cx: &mut Context<'_>,
+        ) -> Poll<Error> {
+            ready!(coop::poll_proceed(cx)).made_progress();
+            Poll::Ready(connection.failed(name, Failure::Refused(cause.clone())))
         }
-        if self.connection.0.link.atomic_refusal.is_none() && ticket.submit_atomic(opcode(self), cx)
-        {
-            return Poll::Pending;
+        match &self.connection.0.link.atomic_refusal {
+            Some(cause) => refuse(&self.connection, name, cause, cx).map(Err),
+            None => Poll::Ready(Ok(())),
         }
-        self.poll_refusal(cx).map(Err)
-    }
-
-    /// May yield, so that a loop which ignores errors cannot hold up its worker.
-    #[cold]
-    fn poll_refusal(&self, cx: &mut Context<'_>) -> Poll<Failure> {
-        ready!(coop::poll_proceed(cx)).made_progress();
-        let refusal = self.connection.0.link.atomic_refusal.clone();
-        Poll::Ready(refusal.map_or(Failure::Ended(Outcome::NotApplied), Failure::Refused))
     }
 
     async fn apply(&self, name: &'static str, change: impl Fn(u64) -> u64) -> Result<u64> {
@@ -199,59 +250,51 @@ impl RemoteAtomicU64 {
     async fn update(
         &self,
         name: &'static str,
-        mut update: impl FnMut(u64) -> Option<u64>,
+        mut closure: impl FnMut(u64) -> Option<u64>,
     ) -> Result<Result<u64, u64>> {
-        let mut ticket = self.connection.0.link.queue.ticket();
-        let loaded = poll_fn(|cx| self.poll(&mut ticket, |word| word.add(0), cx)).await;
-        let mut known = loaded.map_err(|failure| match failure {
-            // Whatever became of the load, the update itself was never posted.
-            Failure::Ended(_) => self
-                .connection
-                .failed(name, Failure::Ended(Outcome::NotApplied)),
-            refused => self.connection.failed(name, refused),
-        })?;
-        let mut backoff = Backoff::new();
-        // `known` came from an atomic, so an update that changes nothing took effect right there.
-        while let Some(new) = update(known) {
-            if new == known {
-                return Ok(Ok(known));
-            }
-            match exchanged(
-                self.run(name, |word| word.exchange(known, new)).await?,
-                known,
-            ) {
-                Ok(prior) => return Ok(Ok(prior)),
-                Err(actual) => known = actual,
-            }
-            if let Some(pause) = backoff.after_loss(|| self.connection.jitter()) {
-                tokio::time::sleep(pause).await;
-            }
-        }
-        Ok(Err(known))
+        let connection = &self.connection;
+        let mut update = Update::new(&connection.0.link.queue, self.remote, connection.0.seed);
+        poll_fn(|cx| {
+            ready!(self.poll_usable(name, cx))?;
+            let updated = update.poll(&mut closure, cx);
+            updated.map_err(|outcome| connection.failed(name, Failure::Ended(outcome)))
+        })
+        .await
     }
 }
 
 /// One atomic. It is written by hand, since each layer of `async fn` costs tens of instructions.
-struct Atomic<'a, F> {
+struct AtomicFuture<'a, F> {
     word: &'a RemoteAtomicU64,
-    ticket: Ticket<'a>,
+    atomic: Atomic<'a>,
+    /// It has let an update of its word go first, which it does only once.
+    has_waited: bool,
     name: &'static str,
     opcode: F,
 }
 
-impl<F: Fn(&RemoteAtomicU64) -> Opcode + Unpin> Future for Atomic<'_, F> {
+impl<F: Fn(&RemoteAtomicU64) -> Opcode + Unpin> Future for AtomicFuture<'_, F> {
     type Output = Result<u64>;
 
     #[inline(always)]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<u64>> {
-        let Self {
-            word,
-            ticket,
-            name,
-            opcode,
-        } = self.get_mut();
-        word.poll(ticket, &*opcode, cx)
-            .map_err(|failure| word.connection.failed(name, failure))
+        let this = self.get_mut();
+        let (word, connection) = (this.word, &this.word.connection);
+        let polled = if this.atomic.is_submitted() {
+            this.atomic.poll_result(cx)
+        } else {
+            ready!(word.poll_usable(this.name, cx))?;
+            let (queue, opcode) = (&connection.0.link.queue, (this.opcode)(word));
+            if queue.has_closed_gates()
+                && matches!(opcode, Opcode::FetchAdd { addend: 1.., .. })
+                && !mem::replace(&mut this.has_waited, true)
+                && queue.waits_at_gate(word.remote, cx.waker())
+            {
+                return Poll::Pending;
+            }
+            this.atomic.poll_submit(opcode, word.is_urgent, cx)
+        };
+        polled.map_err(|outcome| connection.failed(this.name, Failure::Ended(outcome)))
     }
 }
 

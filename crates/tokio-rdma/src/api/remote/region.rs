@@ -119,6 +119,7 @@ impl RemoteRegion {
             connection: self.connection.clone(),
             remote: self.locate(offset, 0)?,
             keeper: self.keeper.clone(),
+            is_urgent: false,
         })
     }
 

@@ -189,6 +189,15 @@ impl Error {
             .edit(|details| (details.outcome, details.source) = (outcome, self.0.source.clone()))
     }
 
+    /// The error of a call with several steps, whose outcome is not that of the step which failed.
+    pub(crate) fn with_outcome(self, outcome: Outcome) -> Self {
+        let (old, new) = (format!("({})", self.outcome()), format!("({outcome})"));
+        self.edit(|details| {
+            details.message = details.message.replacen(&old, &new, 1);
+            details.outcome = outcome;
+        })
+    }
+
     /// The class of the failure.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind

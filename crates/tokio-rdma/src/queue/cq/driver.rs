@@ -1,246 +1,265 @@
-//! The task that guarantees progress on a shard: it posts, polls, and knows when to sleep.
+//! The tasks that guarantee progress on a shard: they post, poll, and know when to sleep.
+//!
+//! The *main* driver serves the shared lanes, and is the only one that arms the completion queue. On
+//! a runtime with several workers, each thread that submits atomics also gets a driver for its own
+//! lanes. That driver is woken from the thread and wakes the thread's tasks, so Tokio tends to keep
+//! them all on one worker. Nothing depends on that but speed.
+//!
+//! A driver can be stuck behind a task that blocks its worker. So while drivers of workers are awake,
+//! one driver *sweeps* every millisecond: it does the jobs of those that have not taken a turn.
 
 use std::future::poll_fn;
-use std::sync::{Arc, LazyLock};
+use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
-use std::{fmt, str, thread};
 
 use tokio::task::{coop, yield_now};
-use tokio_rdma_device::Engine;
+use tokio::time::{Sleep, sleep};
+use tokio_rdma_device::CompletionQueue;
 
-use crate::base::choice::parse_choice;
-use crate::base::error::{Error, Result, explain};
+use super::inbox::{Expecting, Inbox, Status};
+use super::shard::{Poller, Shard};
+use super::spin::{Spin, step_aside};
+use crate::base::error::explain;
+use crate::base::mutex::MutexGuard;
 use crate::queue::Deferred;
-use crate::queue::cq::shard::{Expecting, Shard};
-use crate::queue::cq::wr_id::QueueId;
 
-/// How long adaptive polling goes on after the last sign of life.
-const SPIN_WINDOW: Duration = Duration::from_micros(200);
-/// How many empty polls of a card come between two yields to Tokio: about one round trip.
-const CARD_POLLS_PER_YIELD: u32 = 16;
-/// How many empty polls of a card come between two yields to the kernel.
-const CARD_POLLS_PER_KERNEL_YIELD: u32 = 1024;
-
-/// How an endpoint waits for completions. With nothing posted, no mode uses any CPU.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Polling {
-    /// Polls for a short while after each post or completion, and then sleeps.
-    #[default]
-    Adaptive,
-    /// Always sleeps until the device interrupts: the least CPU, and the most latency.
-    Events,
-    /// Never sleeps while a request or a receive is posted. It still yields to Tokio and the kernel.
-    Busy,
-}
-
-impl Polling {
-    const NAMES: [(Self, &str); 3] = [
-        (Self::Adaptive, "adaptive"),
-        (Self::Events, "events"),
-        (Self::Busy, "busy"),
-    ];
-}
-
-/// As `adaptive`, `events` or `busy`.
-impl fmt::Display for Polling {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(Self::NAMES[*self as usize].1)
-    }
-}
-
-impl str::FromStr for Polling {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        parse_choice(text, "polling mode", &Self::NAMES)
-    }
-}
+/// The time between two sweeps, and the length of a nap. It is the step of Tokio's timer.
+pub(super) const TICK: Duration = Duration::from_millis(1);
+/// Once callers have polled for this many operations themselves, the main driver takes a nap and
+/// leaves the queue unarmed, as each of their completions would interrupt it for nothing.
+const SELF_POLLS_FOR_A_NAP: u32 = 32;
 
 /// What one turn found.
 #[derive(Clone, Copy, Debug)]
-pub(in crate::queue) struct Turn {
+struct Turn {
+    status: Status,
+    /// There were completions or jobs.
+    has_worked: bool,
     /// There were completions, whose tasks should now get to run.
-    completed: bool,
-    /// There were lanes to post for.
-    tended: bool,
-    /// Work is left that needs no event: a full poll, or a post held back for a wave.
-    pub(in crate::queue) unfinished: bool,
-    pub(in crate::queue) expecting: Expecting,
-    pub(in crate::queue) ended: bool,
+    has_completed: bool,
+    woken: usize,
+    /// Work is left that needs no event: a full poll, or a post that is held back for a wave.
+    is_unfinished: bool,
+    /// It could not poll, so it must not sleep before it has tried again.
+    was_contended: bool,
 }
 
 #[derive(Debug)]
 pub(in crate::queue) struct Driver {
     shard: Arc<Shard>,
-    deferred: Deferred,
-    /// Lanes whose post is held back for a wave.
-    due: Vec<QueueId>,
+    /// Whose lanes it serves. The main driver has no worker.
+    worker: Option<usize>,
+    /// The main driver's handle for arming.
+    completions: Option<Arc<dyn CompletionQueue>>,
     /// A notification has been asked for and not yet taken.
-    armed: bool,
+    is_armed: bool,
+    /// How many operations callers have polled for since this driver was last needed.
+    self_polls: u32,
+    deferred: Deferred,
+    timer: Option<Pin<Box<Sleep>>>,
+    next_sweep: Instant,
 }
 
 impl Driver {
-    pub(in crate::queue) fn new(shard: Arc<Shard>) -> Self {
+    pub(in crate::queue) fn new(shard: Arc<Shard>, worker: Option<usize>) -> Self {
         Self {
+            completions: worker.is_none().then(|| shard.completions()).flatten(),
             shard,
+            worker,
+            is_armed: false,
+            self_polls: 0,
             deferred: Deferred::default(),
-            due: Vec::new(),
-            armed: false,
+            timer: None,
+            next_sweep: Instant::now(),
         }
     }
 
-    pub(in crate::queue) async fn run(mut self, polling: Polling, engine: Engine) {
-        let mut spin = Spin::new(polling, engine);
+    pub(in crate::queue) async fn run(mut self) {
+        let mut spin = Spin::new(self.shard.polling, self.shard.engine);
+        if self.worker.is_some() {
+            self.shard.inbox(None).worker_woke(false);
+        }
         loop {
             let turn = self.turn();
-            if turn.ended {
+            let Status {
+                expecting,
+                is_covered,
+                ..
+            } = turn.status;
+            if turn.status.has_ended {
                 return;
             }
-            if turn.completed || turn.tended {
+            if turn.has_worked {
                 spin.restart();
             }
-            if turn.unfinished {
-                yield_now().await;
-            } else if turn.expecting != Expecting::Nothing && spin.goes_on() {
-                if turn.completed || !spin.stays_on_cpu() {
+            let is_polled_by_others = is_covered || self.self_polls >= SELF_POLLS_FOR_A_NAP;
+            let should_poll = match expecting {
+                Expecting::Nothing => false,
+                Expecting::Messages => !is_polled_by_others,
+                Expecting::Replies => true,
+            };
+            if turn.is_unfinished || spin.follows(turn.woken) {
+                step_aside(spin.follows(turn.woken)).await;
+            } else if should_poll && spin.goes_on() {
+                if turn.has_completed || !spin.stays_on_cpu() {
                     yield_now().await;
                 }
-            } else if self.is_ready_to_sleep(turn.expecting) {
-                poll_fn(|cx| self.poll_wake(cx)).await;
-                spin.restart();
+            } else if turn.was_contended && !is_covered {
+                yield_now().await;
+            } else if self.worker.is_some() {
+                self.sleep_as_worker(expecting == Expecting::Replies, &mut spin)
+                    .await;
+            } else {
+                let needs_events = expecting != Expecting::Nothing || turn.status.is_relied_on;
+                let is_nap = is_covered
+                    || (expecting == Expecting::Messages
+                        && is_polled_by_others
+                        && !turn.status.is_relied_on);
+                // Arming covers only later entries, so another turn has to come before the sleep.
+                if needs_events && !is_nap && !self.is_armed {
+                    self.arm();
+                } else if poll_fn(|cx| self.poll_wake(is_nap, cx)).await == Waking::News {
+                    // What callers did before the news is no reason to nap after it.
+                    self.shard.take_self_polls();
+                    spin.restart();
+                }
             }
         }
     }
 
-    /// Polls once, and posts what is due.
-    pub(in crate::queue) fn turn(&mut self) -> Turn {
-        let (completions, more) = self.shard.reap(&mut self.deferred);
-        let completed = completions > 0;
-        if completed {
-            self.deferred.run();
+    fn inbox(&self) -> MutexGuard<'_, Inbox> {
+        self.shard.inbox(self.worker)
+    }
+
+    /// Polls once, does the jobs that are due, and wakes the tasks whose operations have ended.
+    fn turn(&mut self) -> Turn {
+        let polled = self
+            .shard
+            .try_poll(Poller::For(self.worker), &mut self.deferred);
+        if self.worker.is_none() {
+            self.self_polls += self.shard.take_self_polls();
         }
-        let mut outlook = self.shard.outlook();
-        let tended = outlook.must_flush || !self.due.is_empty();
-        if tended {
-            self.shard.tend(&mut self.due);
-            outlook = self.shard.outlook();
+        let mut woken = self.wake_tasks();
+        let mut status = self.inbox().read();
+        let has_jobs = status.has_jobs;
+        if has_jobs {
+            self.shard.do_jobs(self.worker, &mut self.deferred);
+            woken += self.wake_tasks();
+            status = self.inbox().read();
+        }
+        if self.worker.is_some() || status.is_covered {
+            self.sweep();
         }
         Turn {
-            completed,
-            tended,
-            unfinished: more || outlook.must_flush || !self.due.is_empty(),
-            expecting: outlook.expecting,
-            ended: outlook.ended,
+            status,
+            has_worked: polled.count > 0 || has_jobs,
+            has_completed: polled.count > 0 || woken > 0,
+            woken,
+            is_unfinished: polled.may_have_more || status.has_jobs,
+            was_contended: polled.was_contended,
         }
     }
 
-    /// Arms the queue if a completion can come. Arming covers only later entries, so it says no
-    /// when it has just armed: another turn has to come first.
-    pub(in crate::queue) fn is_ready_to_sleep(&mut self, expecting: Expecting) -> bool {
-        if self.armed || expecting == Expecting::Nothing {
-            return true;
+    fn wake_tasks(&mut self) -> usize {
+        let woken = self.deferred.wake_count();
+        self.deferred.run();
+        woken
+    }
+
+    fn sweep(&mut self) {
+        let now = Instant::now();
+        if now >= self.next_sweep && cfg!(not(tokio_rdma_loom)) {
+            self.next_sweep = now + TICK;
+            self.shard.sweep_if_due(now, &mut self.deferred);
+            self.deferred.run();
         }
-        match self.shard.completions.arm() {
-            Ok(()) => self.armed = true,
-            Err(error) => self
+    }
+
+    fn arm(&mut self) {
+        match self
+            .completions
+            .as_ref()
+            .map(|completions| completions.arm())
+        {
+            Some(Err(error)) => self
                 .shard
                 .fail(&explain::refused_call("ibv_req_notify_cq", error)),
+            _ => self.is_armed = true,
         }
-        false
     }
 
-    /// Waits for a notification from the device, or for news from a queue.
-    pub(in crate::queue) fn poll_wake(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        // Other threads can keep this task busy for ever, so each wake-up is paid for.
-        let budget = ready!(coop::poll_proceed(cx));
-        if self.armed
-            && let Poll::Ready(notified) = self.shard.completions.poll_notified(cx)
-        {
-            self.armed = false;
-            if let Err(error) = notified {
-                self.shard
-                    .fail(&explain::refused_call("ibv_get_cq_event", error));
+    /// Sleeps until there is news. The main driver will hear of the replies that this one
+    /// `is_waiting` for, but it may be stuck on a blocked worker, so this one also looks each tick.
+    async fn sleep_as_worker(&mut self, is_waiting: bool, spin: &mut Spin) {
+        self.shard.inbox(None).worker_sleeps(is_waiting);
+        while poll_fn(|cx| self.poll_wake(is_waiting, cx)).await == Waking::Tick {
+            let turn = self.turn();
+            if turn.has_worked
+                || turn.is_unfinished
+                || turn.status.has_ended
+                || turn.status.expecting != Expecting::Replies
+            {
+                break;
             }
-        } else {
-            ready!(self.shard.poll_news(cx));
         }
+        self.shard.inbox(None).worker_woke(is_waiting);
+        spin.restart();
+    }
+
+    /// Waits for a notification from the device or news from a queue, and in a nap for the next tick.
+    fn poll_wake(&mut self, is_nap: bool, cx: &mut Context<'_>) -> Poll<Waking> {
+        // Other threads can keep this task busy for ever, so each wake-up costs some of its budget.
+        let budget = ready!(coop::poll_proceed(cx));
+        self.self_polls = 0;
+        let waking = if self.poll_notification(cx).is_ready()
+            || self.inbox().poll_news(is_nap, cx).is_ready()
+        {
+            Waking::News
+        } else if is_nap && self.poll_tick(cx).is_ready() {
+            Waking::Tick
+        } else {
+            return Poll::Pending;
+        };
         budget.made_progress();
+        Poll::Ready(waking)
+    }
+
+    fn poll_notification(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        let Some(completions) = self.completions.as_ref().filter(|_| self.is_armed) else {
+            return Poll::Pending;
+        };
+        let notified = ready!(completions.poll_notified(cx));
+        self.is_armed = false;
+        if let Err(error) = notified {
+            self.shard
+                .fail(&explain::refused_call("ibv_get_cq_event", error));
+        }
         Poll::Ready(())
     }
+
+    /// Under loom there are no ticks and no sweeps, which shows that no wake-up relies on them.
+    fn poll_tick(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        if cfg!(tokio_rdma_loom) {
+            return Poll::Pending;
+        }
+        let timer = self.timer.get_or_insert_with(|| Box::pin(sleep(TICK)));
+        ready!(timer.as_mut().poll(cx));
+        timer.as_mut().reset(tokio::time::Instant::now() + TICK);
+        Poll::Ready(())
+    }
+}
+
+/// What ended a sleep.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Waking {
+    News,
+    Tick,
 }
 
 impl Drop for Driver {
     fn drop(&mut self) {
         self.shard.fail(&explain::runtime_gone());
-    }
-}
-
-/// Decides how long to poll an empty queue, and whom to let run meanwhile.
-#[derive(Debug)]
-struct Spin {
-    polling: Polling,
-    /// The device, or the peer, cannot make progress while this thread holds its CPU.
-    cpu_is_scarce: bool,
-    /// Empty polls since the last sign of life.
-    polls: u32,
-    deadline: Option<Instant>,
-    expired: bool,
-}
-
-impl Spin {
-    fn new(polling: Polling, engine: Engine) -> Self {
-        static ONE_CPU: LazyLock<bool> =
-            LazyLock::new(|| thread::available_parallelism().is_ok_and(|cpus| cpus.get() == 1));
-        Self {
-            // A simulated device moves only while the runtime has nothing else to do.
-            polling: if engine == Engine::Simulated {
-                Polling::Events
-            } else {
-                polling
-            },
-            cpu_is_scarce: engine != Engine::Hardware || *ONE_CPU,
-            polls: 0,
-            deadline: None,
-            expired: false,
-        }
-    }
-
-    fn restart(&mut self) {
-        (self.polls, self.deadline, self.expired) = (0, None, false);
-    }
-
-    /// Whether to poll again rather than sleep.
-    fn goes_on(&self) -> bool {
-        match self.polling {
-            Polling::Events => false,
-            Polling::Busy => true,
-            Polling::Adaptive => !self.expired,
-        }
-    }
-
-    /// Passes the time until the next poll. False if it is the turn of Tokio's other tasks.
-    fn stays_on_cpu(&mut self) -> bool {
-        self.polls = self.polls.wrapping_add(1);
-        let per_yield = if self.cpu_is_scarce {
-            2
-        } else {
-            CARD_POLLS_PER_YIELD
-        };
-        if self.polls.is_multiple_of(per_yield) {
-            // The clock is read only here, so a prompt completion never pays for it.
-            let now = Instant::now();
-            self.expired = now >= *self.deadline.get_or_insert(now + SPIN_WINDOW);
-            return false;
-        }
-        if self.cpu_is_scarce
-            || self.polls % CARD_POLLS_PER_KERNEL_YIELD == CARD_POLLS_PER_KERNEL_YIELD - 1
-        {
-            thread::yield_now();
-        } else {
-            std::hint::spin_loop();
-        }
-        true
     }
 }

@@ -1,6 +1,9 @@
 //! Completion queues, and the tasks that poll them.
 
 pub(super) mod driver;
+pub(super) mod inbox;
+pub(super) mod polling;
 pub(super) mod shard;
 pub(super) mod shards;
+pub(super) mod spin;
 pub(super) mod wr_id;

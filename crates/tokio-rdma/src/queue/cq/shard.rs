@@ -1,276 +1,383 @@
 //! A completion queue, and the connections that share it.
 
-use std::mem;
-use std::sync::Arc;
-use std::task::{Context, Poll, Waker};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+use std::{fmt, mem};
 
-use tokio_rdma_device::{Completion, CompletionQueue};
+use futures::future::BoxFuture;
+use tokio_rdma_device::{Completion, CompletionQueue, Engine};
 
+use super::driver::{Driver, TICK};
+use super::inbox::{Inbox, Job};
+use super::polling::Polling;
+use super::wr_id::{QueueId, WrId};
 use crate::base::error::{Error, explain};
-use crate::base::mutex::Mutex;
+use crate::base::mutex::{Mutex, MutexGuard};
 use crate::memory::Pools;
-use crate::queue::cq::wr_id::{QueueId, WrId};
+use crate::queue::send::{LaneId, WORK_LIMIT};
 use crate::queue::{Deferred, Queue, QueueParts};
 
 /// How many completions one poll takes.
 const POLL_BATCH: usize = 32;
+/// How many jobs a driver does in one turn.
+const JOBS_PER_TURN: usize = 32;
 
-/// What may yet arrive in the completion queue.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::queue) enum Expecting {
-    Nothing,
-    /// Receives are posted, and the peer may use one at any time or never.
-    Messages,
-    /// Requests are in flight.
-    Replies,
+/// What runs the tasks of a shard.
+pub(in crate::queue) struct Executor {
+    pub(in crate::queue) spawn: Box<dyn Fn(BoxFuture<'static, ()>) + Send + Sync>,
+    /// Whether it has several threads, so that each should have its own lanes and driver.
+    pub(in crate::queue) is_parallel: bool,
 }
 
-/// Aligned so that two shards never share a cache line, or a prefetched pair of them.
-#[derive(Debug)]
+/// Who polls the completion queue, which decides whose tasks it wakes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::queue) enum Poller {
+    /// It wakes the tasks of this worker's lanes and of the shared ones. Results for other workers
+    /// are left to their own drivers, so that their tasks stay where they are.
+    For(Option<usize>),
+    ForAll,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(in crate::queue) struct Polled {
+    pub(in crate::queue) count: usize,
+    /// The poll was full, so more completions may be there.
+    pub(in crate::queue) may_have_more: bool,
+    /// Another thread was polling, and may have looked before the completion that matters came.
+    pub(in crate::queue) was_contended: bool,
+}
+
+/// Keeps a value from sharing a cache line, or a prefetched pair of them, with any other.
+#[derive(Debug, Default)]
 #[repr(align(128))]
+pub(in crate::queue) struct Padded<T>(pub(in crate::queue) T);
+
 pub(crate) struct Shard {
-    pub(in crate::queue) completions: Arc<dyn CompletionQueue>,
-    pub(in crate::queue) capacity: u32,
-    /// Whoever polls holds this until the completions are delivered, which keeps them in order.
-    lanes: Mutex<Lanes>,
-    inbox: Mutex<Inbox>,
+    pub(super) polling: Polling,
+    pub(super) engine: Engine,
+    pub(super) capacity: u32,
+    executor: Executor,
+    /// Whoever polls holds this until the completions are handed on, which keeps them in order.
+    cq: Padded<Mutex<Cq>>,
+    main_inbox: Padded<Mutex<Inbox>>,
+    /// An inbox is made, and its driver spawned, when its worker first submits.
+    worker_inboxes: Box<[OnceLock<Box<Padded<Mutex<Inbox>>>>]>,
+    /// How many operations callers have polled for themselves, since the main driver last looked.
+    self_polls: Padded<AtomicU32>,
+    admission: Mutex<Admission>,
+    next_sweep: Mutex<Instant>,
     /// Buffers for the shard's connections, so that those of two shards share no lock.
     pub(crate) pools: Pools,
 }
 
 #[derive(Debug)]
-struct Lanes {
+pub(in crate::queue) struct Cq {
+    /// It goes with the last connection, so that a handle which outlives that holds no device.
+    completions: Option<Arc<dyn CompletionQueue>>,
     /// By index: the current or the last generation, and the queue if there is one.
-    table: Vec<(u16, Option<Arc<Queue>>)>,
+    queues: Vec<(u16, Option<Arc<Queue>>)>,
     vacant: Vec<u16>,
     polled: [Completion; POLL_BATCH],
 }
 
-/// What the queues have told the driver.
 #[derive(Debug, Default)]
-struct Inbox {
-    /// Lanes with operations to post.
-    to_flush: Vec<QueueId>,
-    /// How many lanes expect each thing, indexed by [`Expecting`]. The first count means nothing.
-    expecting: [usize; 3],
-    /// There is news since the driver last looked.
-    unread: bool,
-    driver: Option<Waker>,
-    driver_is_parked: bool,
-    /// Completion queue entries that connections have reserved.
+struct Admission {
+    /// The entries of the completion queue that connections have reserved.
     reserved: u32,
     /// It takes no new connection, because it has failed or fallen empty.
-    closed: bool,
-}
-
-/// What the driver finds in the inbox.
-#[derive(Clone, Copy, Debug)]
-pub(in crate::queue) struct Outlook {
-    pub(in crate::queue) expecting: Expecting,
-    pub(in crate::queue) must_flush: bool,
-    /// The last connection has left.
-    pub(in crate::queue) ended: bool,
+    is_closed: bool,
 }
 
 impl Shard {
-    /// The most entries that a shard may have: each lane books one at least, and has 16 bits.
-    pub(in crate::queue) const MAX_CAPACITY: u32 = 1 << 16;
+    /// A queue's index has 16 bits, and each queue reserves at least one entry.
+    pub(super) const MAX_CAPACITY: u32 = 1 << 16;
 
-    pub(in crate::queue) fn new(completions: Arc<dyn CompletionQueue>, capacity: u32) -> Arc<Self> {
-        let polled = [Completion::default(); POLL_BATCH];
+    /// The caller must [spawn](Self::spawn_driver) its main driver.
+    pub(in crate::queue) fn new(
+        completions: Arc<dyn CompletionQueue>,
+        capacity: u32,
+        polling: Polling,
+        engine: Engine,
+        executor: Executor,
+    ) -> Arc<Self> {
+        let has_workers = executor.is_parallel && polling != Polling::Events;
+        let workers = if has_workers { LaneId::WORKERS } else { 0 };
         Arc::new(Self {
-            completions,
+            polling,
+            engine,
             capacity,
-            lanes: Mutex::new(Lanes {
-                table: Vec::new(),
+            executor,
+            cq: Padded(Mutex::new(Cq {
+                completions: Some(completions),
+                queues: Vec::new(),
                 vacant: Vec::new(),
-                polled,
-            }),
-            inbox: Mutex::default(),
+                polled: [Completion::default(); POLL_BATCH],
+            })),
+            main_inbox: Padded::default(),
+            worker_inboxes: (0..workers).map(|_| OnceLock::new()).collect(),
+            self_polls: Padded::default(),
+            admission: Mutex::default(),
+            next_sweep: Mutex::new(Instant::now()),
             pools: Pools::private(),
         })
     }
 
+    /// The caller must hold no lock, because a runtime that has gone drops `task` at once.
+    pub(in crate::queue) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        (self.executor.spawn)(Box::pin(task));
+    }
+
+    pub(in crate::queue) fn spawn_driver(self: &Arc<Self>, worker: Option<usize>) {
+        self.spawn(Driver::new(Arc::clone(self), worker).run());
+    }
+
+    /// How many lanes for workers each of its queues can have.
+    pub(in crate::queue) fn worker_count(&self) -> usize {
+        self.worker_inboxes.len()
+    }
+
+    /// Whether callers post and poll on their way. That pays only where neither enters the kernel.
+    pub(in crate::queue) fn callers_help(&self) -> bool {
+        self.engine == Engine::Hardware && self.polling != Polling::Events
+    }
+
+    /// Makes sure that `worker` has an inbox and a driver. The caller must hold no lock.
+    pub(in crate::queue) fn add_worker(self: &Arc<Self>, worker: usize) {
+        if self.worker_inboxes[worker].set(Box::default()).is_ok() {
+            self.spawn_driver(Some(worker));
+            // If the shard has ended meanwhile, this inbox may have been too late to hear of it.
+            if self.admission.lock().reserved == 0 {
+                self.inbox(Some(worker)).end();
+            }
+        }
+    }
+
+    /// The inbox of a worker that has been [added](Self::add_worker), or of the main driver.
+    #[inline]
+    pub(in crate::queue) fn inbox(&self, worker: Option<usize>) -> MutexGuard<'_, Inbox> {
+        match worker.and_then(|worker| self.worker_inboxes[worker].get()) {
+            Some(inbox) => inbox.0.lock(),
+            None => self.main_inbox.0.lock(),
+        }
+    }
+
+    /// The main driver, as `None`, and each worker that has one.
+    fn drivers(&self) -> impl Iterator<Item = Option<usize>> {
+        let workers =
+            (0..self.worker_count()).filter(|&at| self.worker_inboxes[at].get().is_some());
+        [None].into_iter().chain(workers.map(Some))
+    }
+
+    pub(super) fn completions(&self) -> Option<Arc<dyn CompletionQueue>> {
+        self.cq.0.lock().completions.clone()
+    }
+
     /// Reserves room for `entries` completions, so that the queue cannot overrun.
     pub(in crate::queue) fn reserve(self: &Arc<Self>, entries: u32) -> Option<CqReservation> {
-        let mut inbox = self.inbox.lock();
-        if inbox.closed || entries > self.capacity - inbox.reserved {
+        let completions = self.completions()?;
+        let mut admission = self.admission.lock();
+        if admission.is_closed || entries > self.capacity - admission.reserved {
             return None;
         }
-        inbox.reserved += entries;
+        admission.reserved += entries;
         Some(CqReservation {
             shard: Arc::clone(self),
+            completions,
             entries,
         })
     }
 
-    /// How much is reserved, unless it takes no new connection.
-    pub(in crate::queue) fn load(&self) -> Option<u32> {
-        let inbox = self.inbox.lock();
-        (!inbox.closed).then_some(inbox.reserved)
+    /// How many entries are reserved, unless it takes no new connection.
+    pub(super) fn load(&self) -> Option<u32> {
+        let admission = self.admission.lock();
+        (!admission.is_closed).then_some(admission.reserved)
     }
 
     /// Takes a queue off the shard once its pair is gone, with the completions that it left.
-    pub(in crate::queue) fn detach(&self, lane: QueueId) {
+    pub(in crate::queue) fn detach(&self, id: QueueId) {
         self.reap_all();
-        let mut lanes = self.lanes.lock();
-        let _queue = lanes.table[usize::from(lane.index)].1.take();
-        lanes.vacant.push(lane.index);
-        drop(lanes);
+        let mut cq = self.cq.0.lock();
+        let queue = cq.queues[usize::from(id.index)].1.take();
+        cq.vacant.push(id.index);
+        // The queue can hold buffers of the user's, which must not be dropped under the lock.
+        drop(cq);
+        drop(queue);
     }
 
     /// Stops every connection on the shard, and keeps new ones off it.
     pub(crate) fn fail(&self, cause: &Error) {
-        if !mem::replace(&mut self.inbox.lock().closed, true) {
-            let lanes = self.lanes.lock();
-            let queues = lanes.table.iter().filter_map(|(_, queue)| queue.as_ref());
-            queues.for_each(|queue| queue.stop(cause.clone()));
+        if mem::replace(&mut self.admission.lock().is_closed, true) {
+            return;
+        }
+        let cq = self.cq.0.lock();
+        for queue in cq.queues.iter().filter_map(|(_, queue)| queue.as_ref()) {
+            queue.stop(cause.clone());
+        }
+        self.drivers().for_each(|driver| self.inbox(driver).fail());
+    }
+
+    /// Polls once, unless another thread is doing so.
+    #[inline]
+    pub(in crate::queue) fn try_poll(&self, poller: Poller, deferred: &mut Deferred) -> Polled {
+        match self.cq.0.try_lock() {
+            Some(cq) => self.poll(cq, poller, deferred),
+            None => Polled {
+                was_contended: true,
+                ..Polled::default()
+            },
         }
     }
 
-    /// Polls once and delivers. Says how many completions there were, and whether more may wait.
-    pub(in crate::queue) fn reap(&self, deferred: &mut Deferred) -> (usize, bool) {
-        let mut guard = self.lanes.lock();
-        let Lanes { table, polled, .. } = &mut *guard;
-        let count = match self.completions.poll(polled) {
+    #[inline]
+    fn poll(&self, mut cq: MutexGuard<'_, Cq>, poller: Poller, deferred: &mut Deferred) -> Polled {
+        let Cq {
+            completions: Some(completions),
+            queues,
+            polled,
+            ..
+        } = &mut *cq
+        else {
+            return Polled::default();
+        };
+        let count = match completions.poll(polled) {
             Ok(count) => count.min(POLL_BATCH),
             Err(error) => {
-                drop(guard);
+                drop(cq);
                 self.fail(&explain::refused_call("ibv_poll_cq", error));
-                return (0, false);
+                return Polled::default();
             }
         };
-        let lane_of = |completion: &Completion| WrId(completion.id).lane();
-        for run in polled[..count].chunk_by(|a, b| lane_of(a) == lane_of(b)) {
+        let queue_of = |completion: &Completion| WrId(completion.id).queue();
+        for run in polled[..count].chunk_by(|a, b| queue_of(a) == queue_of(b)) {
             // A destroyed queue pair can leave completions behind, which find no queue here.
-            if let Some(queue) = find(table, lane_of(&run[0])) {
-                queue.complete(run, deferred);
+            if let Some(queue) = find(queues, queue_of(&run[0])) {
+                queue.complete(run, poller, deferred);
             }
         }
-        (count, count == POLL_BATCH)
+        Polled {
+            count,
+            may_have_more: count == POLL_BATCH,
+            was_contended: false,
+        }
     }
 
-    /// Delivers every completion that the queue held when this was called.
+    /// Hands on every completion that the queue held when this was called.
     pub(crate) fn reap_all(&self) {
-        let mut deferred = Deferred::default();
-        for _ in 0..=self.capacity as usize / POLL_BATCH {
-            let (_, more) = self.reap(&mut deferred);
-            if !more {
-                break;
+        Deferred::around(|deferred| {
+            for _ in 0..=self.capacity as usize / POLL_BATCH {
+                if !self
+                    .poll(self.cq.0.lock(), Poller::ForAll, deferred)
+                    .may_have_more
+                {
+                    break;
+                }
+            }
+        });
+    }
+
+    /// Does some of the jobs in a driver's inbox. One that has to wait goes to the back of it.
+    pub(super) fn do_jobs(&self, worker: Option<usize>, deferred: &mut Deferred) {
+        let count = self.inbox(worker).job_count().min(JOBS_PER_TURN);
+        for _ in 0..count {
+            let Some((queue, job)) = self.inbox(worker).take_job() else {
+                return;
+            };
+            let Some(queue) = queue.upgrade() else {
+                continue;
+            };
+            match job {
+                Job::Lane(lane) => queue.serve_lane(lane, deferred),
+                Job::Readers => queue.serve_readers(deferred),
+            }
+            if deferred.wake_count() >= WORK_LIMIT {
+                return;
             }
         }
-        deferred.run();
     }
 
-    /// Posts for the lanes that have asked. Those that wait for a wave stay in `due`.
-    pub(in crate::queue) fn tend(&self, due: &mut Vec<QueueId>) {
-        due.append(&mut self.inbox.lock().to_flush);
-        let lanes = self.lanes.lock();
-        due.retain(|&lane| find(&lanes.table, lane).is_some_and(|queue| !queue.tend()));
+    /// Sweeps, unless another driver has done so within the last tick.
+    pub(super) fn sweep_if_due(&self, now: Instant, deferred: &mut Deferred) {
+        let mut next_sweep = self.next_sweep.lock();
+        if now >= *next_sweep {
+            *next_sweep = now + TICK;
+            drop(next_sweep);
+            self.sweep(deferred);
+        }
     }
 
-    /// A queue says that what it expects has changed, or asks for a flush.
+    /// Stands in for each driver that has work and has taken no turn since the last sweep.
+    pub(in crate::queue) fn sweep(&self, deferred: &mut Deferred) {
+        for driver in self.drivers() {
+            if self.inbox(driver).is_neglected() {
+                self.try_poll(Poller::For(driver), deferred);
+                self.do_jobs(driver, deferred);
+            }
+        }
+    }
+
+    /// Notes that a caller polls for an operation itself. A count that is lost does no harm.
     #[inline]
-    pub(in crate::queue) fn notify(
-        &self,
-        before: Expecting,
-        now: Expecting,
-        flush: Option<QueueId>,
-    ) {
-        let mut inbox = self.inbox.lock();
-        inbox.expecting[before as usize] = inbox.expecting[before as usize].wrapping_sub(1);
-        inbox.expecting[now as usize] = inbox.expecting[now as usize].wrapping_add(1);
-        if let Some(lane) = flush {
-            inbox.to_flush.push(lane);
-        }
-        if flush.is_some() || now != Expecting::Nothing {
-            inbox.alert_driver();
-        }
+    pub(in crate::queue) fn count_self_poll(&self) {
+        let count = &self.self_polls.0;
+        count.store(
+            count.load(Ordering::Relaxed).saturating_add(1),
+            Ordering::Relaxed,
+        );
     }
 
-    /// Reads the inbox. Whatever arrives after this ends the next [`poll_news`](Self::poll_news).
-    pub(in crate::queue) fn outlook(&self) -> Outlook {
-        let mut inbox = self.inbox.lock();
-        inbox.unread = false;
-        let expecting = match inbox.expecting {
-            [_, 0, 0] => Expecting::Nothing,
-            [_, _, 0] => Expecting::Messages,
-            _ => Expecting::Replies,
-        };
-        let ended = inbox.closed && inbox.reserved == 0;
-        Outlook {
-            expecting,
-            must_flush: !inbox.to_flush.is_empty(),
-            ended,
+    pub(super) fn take_self_polls(&self) -> u32 {
+        match self.self_polls.0.load(Ordering::Relaxed) {
+            // Under `Busy` the main driver takes no nap.
+            count if count == 0 || self.polling == Polling::Busy => 0,
+            _ => self.self_polls.0.swap(0, Ordering::Relaxed),
         }
-    }
-
-    pub(in crate::queue) fn poll_news(&self, cx: &mut Context<'_>) -> Poll<()> {
-        let mut inbox = self.inbox.lock();
-        if inbox.unread {
-            return Poll::Ready(());
-        }
-        if !inbox
-            .driver
-            .as_ref()
-            .is_some_and(|known| known.will_wake(cx.waker()))
-        {
-            inbox.driver = Some(cx.waker().clone());
-        }
-        inbox.driver_is_parked = true;
-        Poll::Pending
     }
 }
 
 #[inline]
-fn find(table: &[(u16, Option<Arc<Queue>>)], lane: QueueId) -> Option<&Queue> {
-    let (generation, queue) = table.get(usize::from(lane.index))?;
-    queue.as_deref().filter(|_| *generation == lane.generation)
+fn find(queues: &[(u16, Option<Arc<Queue>>)], id: QueueId) -> Option<&Queue> {
+    let (generation, queue) = queues.get(usize::from(id.index))?;
+    queue.as_deref().filter(|_| *generation == id.generation)
 }
 
-impl Inbox {
-    /// The driver is a task of the library's, so waking it is safe under any lock.
-    #[inline]
-    fn alert_driver(&mut self) {
-        self.unread = true;
-        if mem::take(&mut self.driver_is_parked)
-            && let Some(driver) = &self.driver
-        {
-            driver.wake_by_ref();
-        }
+impl fmt::Debug for Shard {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Shard({} entries)", self.capacity)
     }
 }
 
-/// One connection's room on a shard. The shard ends with its last reservation.
+/// One connection's room in a completion queue. The shard ends with its last reservation.
 #[derive(Debug)]
 pub(crate) struct CqReservation {
     shard: Arc<Shard>,
+    completions: Arc<dyn CompletionQueue>,
     entries: u32,
 }
 
 impl CqReservation {
     pub(crate) fn completions(&self) -> Arc<dyn CompletionQueue> {
-        Arc::clone(&self.shard.completions)
+        Arc::clone(&self.completions)
     }
 
     /// Puts the connection's queue on the shard, where it stays until it is torn down.
     pub(crate) fn attach(&self, parts: QueueParts) -> Arc<Queue> {
-        let mut lanes = self.shard.lanes.lock();
-        let index = lanes.vacant.pop().unwrap_or_else(|| {
-            lanes.table.push((0, None));
-            u16::try_from(lanes.table.len() - 1)
-                .expect("a shard has room for 2^16 reservations at most")
+        let mut cq = self.shard.cq.0.lock();
+        let index = cq.vacant.pop().unwrap_or_else(|| {
+            cq.queues.push((0, None));
+            u16::try_from(cq.queues.len() - 1).expect("a shard has at most 2^16 reservations")
         });
-        let (generation, place) = &mut lanes.table[usize::from(index)];
+        let (generation, place) = &mut cq.queues[usize::from(index)];
         *generation = generation.wrapping_add(1);
-        let lane = QueueId {
+        let id = QueueId {
             index,
             generation: *generation,
         };
-        let queue = Arc::new(Queue::new(Arc::clone(&self.shard), lane, parts));
+        let queue = Queue::new(Arc::clone(&self.shard), id, parts);
         *place = Some(Arc::clone(&queue));
-        drop(lanes);
-        // A reserved shard is closed only by a failure, which may have come too early to stop this.
+        drop(cq);
+        // Only a failure closes a shard that has a reservation. It may have come too early to stop
+        // this queue.
         if self.shard.load().is_none() {
             queue.stop(explain::shard_failed());
         }
@@ -280,11 +387,14 @@ impl CqReservation {
 
 impl Drop for CqReservation {
     fn drop(&mut self) {
-        let mut inbox = self.shard.inbox.lock();
-        inbox.reserved -= self.entries;
-        if inbox.reserved == 0 {
-            inbox.closed = true;
-            inbox.alert_driver();
+        let shard = &self.shard;
+        let mut admission = shard.admission.lock();
+        admission.reserved -= self.entries;
+        if admission.reserved == 0 {
+            admission.is_closed = true;
+            drop(admission);
+            shard.cq.0.lock().completions = None;
+            shard.drivers().for_each(|driver| shard.inbox(driver).end());
         }
     }
 }

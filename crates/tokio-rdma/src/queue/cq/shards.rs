@@ -10,7 +10,7 @@ use tokio_rdma_device::{CompletionQueue, Device};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::mutex::Mutex;
 use crate::base::once_map::Making;
-use crate::queue::cq::driver::Driver;
+use crate::queue::cq::shard::Executor;
 use crate::queue::{CqReservation, Polling, Shard};
 
 /// Completion queues are locked memory, so the first ones of a device and runtime divide this many
@@ -105,7 +105,12 @@ impl Shards {
                 }
             };
             if is_first {
-                let shard = Shard::new(completions, capacity);
+                let spawner = runtime.clone();
+                let executor = Executor {
+                    spawn: Box::new(move |task| drop(spawner.spawn(task))),
+                    is_parallel: workers > 1,
+                };
+                let shard = Shard::new(completions, capacity, self.polling, info.engine, executor);
                 // A queue that was opened for smaller connections is dropped unused.
                 if let Some(reservation) = shard.reserve(entries) {
                     group.shards.push(Arc::downgrade(&shard));
@@ -116,7 +121,7 @@ impl Shards {
                         vector,
                         "opened a completion queue"
                     );
-                    runtime.spawn(Driver::new(shard).run(self.polling, info.engine));
+                    shard.spawn_driver(None);
                     return Ok(reservation);
                 }
             }

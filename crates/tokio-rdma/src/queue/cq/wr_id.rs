@@ -14,19 +14,21 @@ pub(in crate::queue) struct QueueId {
     pub(in crate::queue) generation: u16,
 }
 
-/// From the top: lane index (16 bits), generation (16), unused (3), direction (1), sequence (28).
+/// From the top: queue index (16 bits), generation (16), unused (3), direction (1), sequence (28).
 #[derive(Clone, Copy, Debug)]
 pub(in crate::queue) struct WrId(pub(in crate::queue) u64);
 
 impl WrId {
-    /// The first id of a lane's send queue.
-    pub(in crate::queue) fn send(lane: QueueId) -> Self {
-        Self(u64::from(lane.index) << INDEX_SHIFT | u64::from(lane.generation) << GENERATION_SHIFT)
+    /// The first id of a connection's send queue.
+    pub(in crate::queue) fn send(queue: QueueId) -> Self {
+        Self(
+            u64::from(queue.index) << INDEX_SHIFT | u64::from(queue.generation) << GENERATION_SHIFT,
+        )
     }
 
-    /// The first id of a lane's receive queue.
-    pub(in crate::queue) fn receive(lane: QueueId) -> Self {
-        Self(Self::send(lane).0 | RECEIVE)
+    /// The first id of a connection's receive queue.
+    pub(in crate::queue) fn receive(queue: QueueId) -> Self {
+        Self(Self::send(queue).0 | RECEIVE)
     }
 
     /// A later id of the queue that this is the first of.
@@ -36,7 +38,7 @@ impl WrId {
     }
 
     #[inline]
-    pub(in crate::queue) fn lane(self) -> QueueId {
+    pub(in crate::queue) fn queue(self) -> QueueId {
         let generation = (self.0 >> GENERATION_SHIFT) as u16;
         QueueId {
             index: (self.0 >> INDEX_SHIFT) as u16,
@@ -62,17 +64,17 @@ mod tests {
 
     #[test]
     fn every_field_survives_the_wrap_of_the_sequence() {
-        let lane = QueueId {
+        let queue = QueueId {
             index: 0xfffe,
             generation: 0x8001,
         };
         let oldest = 5 * (SEQUENCE_MASK + 1) - 2;
         for sequence in oldest..oldest + 5 {
-            let ids = [(WrId::send(lane), false), (WrId::receive(lane), true)];
+            let ids = [(WrId::send(queue), false), (WrId::receive(queue), true)];
             for (first, receive) in ids {
                 let id = WrId(first.with_sequence(sequence));
-                let fields = (id.lane(), id.is_receive(), id.sequence_from(oldest));
-                assert_eq!(fields, (lane, receive, sequence));
+                let fields = (id.queue(), id.is_receive(), id.sequence_from(oldest));
+                assert_eq!(fields, (queue, receive, sequence));
             }
         }
     }

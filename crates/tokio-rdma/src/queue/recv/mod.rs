@@ -2,18 +2,19 @@
 #![expect(unsafe_code, reason = "posting lends a buffer to the device")]
 
 pub(super) mod message;
+mod reader;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::task::Waker;
 use std::{io, mem};
 
-use slab::Slab;
 use tokio_rdma_device::{Completion, QueuePair};
 
+use self::message::Message;
+pub(crate) use self::reader::Reader;
 use crate::memory::{Buffer, DevicePd, Pool};
 use crate::queue::Deferred;
-use crate::queue::Message;
 use crate::queue::cq::wr_id::{QueueId, WrId};
 
 /// Where the library gets the buffers that it posts by itself.
@@ -36,20 +37,26 @@ pub(in crate::queue) struct ReceiveQueue {
     /// The sequence number of the first of `posted`.
     head: u64,
     unread: VecDeque<Message>,
-    pub(in crate::queue) readers: Slab<Option<Waker>>,
+    /// The readers that wait, by the number that each took when it began to.
+    readers: BTreeMap<u64, Waker>,
+    next_reader: u64,
+    /// How many messages had been read when the driver last looked, if it is to look again.
+    read_at_last_look: Option<u64>,
 }
 
 impl ReceiveQueue {
-    pub(in crate::queue) fn new(lane: QueueId, depth: usize, supply: Option<Supply>) -> Self {
+    pub(in crate::queue) fn new(queue: QueueId, depth: usize, supply: Option<Supply>) -> Self {
         let (posted, unread) = (VecDeque::new(), VecDeque::new());
         Self {
-            ids: WrId::receive(lane),
+            ids: WrId::receive(queue),
             depth,
             supply,
             posted,
             head: 0,
             unread,
-            readers: Slab::new(),
+            readers: BTreeMap::new(),
+            next_reader: 0,
+            read_at_last_look: None,
         }
     }
 
@@ -107,7 +114,7 @@ impl ReceiveQueue {
         };
         self.head += 1;
         self.unread.push_back(Message::new(buffer, completion));
-        self.wake_readers(deferred);
+        self.wake_reader(deferred);
         true
     }
 
@@ -126,7 +133,7 @@ impl ReceiveQueue {
         } else if self.supply.is_some() {
             self.posted.clear();
         }
-        self.wake_readers(deferred);
+        while self.wake_reader(deferred) {}
         self.supply.take()
     }
 
@@ -135,14 +142,25 @@ impl ReceiveQueue {
         mem::take(&mut self.posted).into()
     }
 
-    /// Wakes them all, since any one of them may be cancelled before it takes the message.
-    fn wake_readers(&mut self, deferred: &mut Deferred) {
-        for waker in self
-            .readers
-            .iter_mut()
-            .filter_map(|(_, waker)| waker.take())
-        {
-            deferred.wake(waker);
+    /// Wakes the reader that has waited longest, if there is one.
+    fn wake_reader(&mut self, deferred: &mut Deferred) -> bool {
+        let first = self.readers.pop_first();
+        first.map(|(_, waker)| deferred.wake(waker)).is_some()
+    }
+
+    /// Whether readers wait although a message is there. Another reader has been woken for that
+    /// message, but its future may have been dropped or parked.
+    pub(in crate::queue) fn needs_watching(&self) -> bool {
+        !self.unread.is_empty() && !self.readers.is_empty()
+    }
+
+    /// The driver calls this on each turn while the queue [needs it](Self::needs_watching). It wakes
+    /// one more reader if no message has been read since the last turn.
+    pub(in crate::queue) fn watch_readers(&mut self, deferred: &mut Deferred) {
+        let read = self.head - self.unread.len() as u64;
+        if self.needs_watching() && self.read_at_last_look == Some(read) {
+            self.wake_reader(deferred);
         }
+        self.read_at_last_look = self.needs_watching().then_some(read);
     }
 }

@@ -1,17 +1,18 @@
 //! The requests that the device holds, in the order of posting, and their result cells.
 
 use std::hash::{BuildHasher, RandomState};
-use std::mem;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use tokio_rdma_device::{Memory, Segment};
 
+use super::lane::LaneId;
+use super::slots::{NIL, SlotId};
+use crate::base::stats::Stats;
 use crate::base::verb::Verb;
 use crate::memory::WORD;
-use crate::queue::send::slots::{NIL, SlotId};
 
-/// Registered memory for the prior values of atomics: a word for each position of a [`InFlight`].
+/// Registered memory for the prior values of atomics: a word for each position of an [`InFlight`].
 #[derive(Debug)]
 pub(crate) struct Cells {
     pub(crate) memory: Arc<Memory>,
@@ -25,68 +26,70 @@ impl Cells {
     }
 }
 
-/// A ring, indexed by sequence number. One completion retires everything up to its own.
+/// One work request.
+#[derive(Clone, Copy, Debug)]
+pub(in crate::queue) struct Posted {
+    pub(in crate::queue) verb: Verb,
+    pub(in crate::queue) lane: LaneId,
+    /// The first of the operations that end with it, or [`NIL`] in the middle of a transfer.
+    pub(super) slot: SlotId,
+    /// The bytes that it transfers, which for an atomic is 0.
+    pub(super) len: u32,
+}
+
+/// A ring, indexed by sequence number. One completion retires every request up to its own.
 #[derive(Debug)]
 pub(in crate::queue) struct InFlight {
-    /// The first of the operations that end with each request, or [`NIL`] within a transfer.
-    slots: Box<[SlotId]>,
-    /// The verb and length of each request that is not an atomic.
-    transfers: Box<[Option<(Verb, u32)>]>,
-    /// How many of `transfers` are there, and how many of those are not READs.
-    transfer_count: u32,
-    outbound_count: u32,
+    /// Its length is a power of two.
+    requests: Box<[Posted]>,
+    /// The sequence number of the oldest request that has not been retired.
+    head: u64,
+    /// The sequence number of the next request.
+    tail: u64,
+    /// How many of the requests are WRITEs and SENDs.
+    outbound: u32,
+    bytes: u64,
     cells: Cells,
     /// What a cell holds until the device fills it. It is random and secret, so no word has it.
     blank: u64,
-    /// The sequence number of the oldest request that has not been retired.
-    pub(in crate::queue) head: u64,
-    /// The sequence number of the next request.
-    pub(in crate::queue) tail: u64,
 }
 
 impl InFlight {
-    pub(in crate::queue) fn new(depth: u32, cells: Cells) -> Self {
+    pub(super) fn new(depth: u32, cells: Cells) -> Self {
         let size = depth.next_power_of_two() as usize;
-        assert!(
-            cells.memory.words().len() >= size,
-            "the device would write past the cells"
-        );
+        let words = cells.memory.words();
+        assert!(words.len() >= size, "the device would write past the cells");
         let blank = RandomState::new().hash_one(());
-        for cell in cells.memory.words() {
+        for cell in words {
             cell.store(blank, Ordering::Relaxed);
         }
+        let unused = Posted {
+            verb: Verb::Atomic,
+            lane: LaneId::SHARED,
+            slot: NIL,
+            len: 0,
+        };
         Self {
-            slots: vec![NIL; size].into(),
-            transfers: vec![None; size].into(),
-            transfer_count: 0,
-            outbound_count: 0,
-            cells,
-            blank,
+            requests: vec![unused; size].into(),
             head: 0,
             tail: 0,
+            outbound: 0,
+            bytes: 0,
+            cells,
+            blank,
         }
     }
 
-    /// The result cell of each position.
-    pub(in crate::queue) fn cell_segments(&self) -> impl Iterator<Item = Segment> {
-        let (addr, lkey) = (self.cells.memory.addr(), self.cells.lkey);
-        let offsets = (0..self.size()).map(|position| (position * WORD) as u64);
-        offsets.map(move |offset| Segment {
-            addr: addr + offset,
-            len: WORD as u32,
-            lkey,
-        })
+    /// The sequence number of the oldest request, which is also how many have succeeded.
+    #[inline]
+    pub(in crate::queue) fn head(&self) -> u64 {
+        self.head
     }
 
-    /// How many positions it has: a power of two.
+    /// The sequence number that the next request will get.
     #[inline]
-    pub(in crate::queue) fn size(&self) -> usize {
-        self.slots.len()
-    }
-
-    #[inline]
-    fn position(&self, sequence: u64) -> usize {
-        sequence as usize & (self.size() - 1)
+    pub(in crate::queue) fn tail(&self) -> u64 {
+        self.tail
     }
 
     #[inline]
@@ -101,73 +104,124 @@ impl InFlight {
 
     /// How many of the requests are READs and atomics.
     #[inline]
-    pub(in crate::queue) fn fetches(&self) -> u32 {
-        self.len() - self.outbound_count
+    pub(super) fn fetches(&self) -> u32 {
+        self.len() - self.outbound
     }
 
-    /// The verb and length of a request that has not been retired.
-    pub(in crate::queue) fn get(&self, sequence: u64) -> (Verb, u32) {
-        self.transfers[self.position(sequence)].unwrap_or((Verb::Atomic, 0))
+    /// How many bytes the requests transfer.
+    pub(in crate::queue) fn bytes(&self) -> u64 {
+        self.bytes
     }
 
-    /// Adds an atomic, and gives its position.
+    /// A request that has not been retired.
+    #[inline]
+    pub(in crate::queue) fn get(&self, sequence: u64) -> Posted {
+        debug_assert!((self.head..self.tail).contains(&sequence));
+        self.requests[self.position(sequence)]
+    }
+
     #[inline(always)]
-    pub(in crate::queue) fn push(&mut self, slot: SlotId) -> usize {
-        let position = self.position(self.tail);
-        self.slots[position] = slot;
-        self.tail += 1;
-        position
+    fn position(&self, sequence: u64) -> usize {
+        sequence as usize & (self.requests.len() - 1)
     }
 
-    pub(in crate::queue) fn push_transfer(&mut self, slot: SlotId, verb: Verb, len: u32) {
-        let position = self.push(slot);
-        self.transfers[position] = Some((verb, len));
-        self.transfer_count += 1;
-        self.outbound_count += u32::from(!verb.fetches());
+    #[inline(always)]
+    fn cells(&self) -> &[AtomicU64] {
+        &self.cells.memory.words()[..self.requests.len()]
+    }
+
+    /// The segment of the first result cell. The others follow it.
+    #[inline]
+    pub(super) fn first_cell(&self) -> Segment {
+        Segment {
+            addr: self.cells.memory.addr(),
+            len: WORD as u32,
+            lkey: self.cells.lkey,
+        }
+    }
+
+    /// Adds an atomic, and gives the offset of its result cell.
+    #[inline(always)]
+    pub(super) fn push_atomic(&mut self, lane: LaneId, slot: SlotId) -> u64 {
+        let position = self.position(self.tail);
+        self.requests[position] = Posted {
+            verb: Verb::Atomic,
+            lane,
+            slot,
+            len: 0,
+        };
+        self.tail += 1;
+        (position * WORD) as u64
+    }
+
+    pub(super) fn push_transfer(&mut self, request: Posted) {
+        self.requests[self.position(self.tail)] = request;
+        self.tail += 1;
+        self.outbound += u32::from(!request.verb.fetches());
+        self.bytes += u64::from(request.len);
+    }
+
+    /// Takes back the newest request, which never reached the device.
+    pub(super) fn pop(&mut self) {
+        self.uncount(self.get(self.tail - 1));
+        self.tail -= 1;
+    }
+
+    #[inline]
+    fn uncount(&mut self, request: Posted) {
+        self.outbound -= u32::from(!request.verb.fetches());
+        self.bytes -= u64::from(request.len);
     }
 
     /// Whether the device has completed an atomic, up to `last`, without giving its result.
     #[inline(always)]
     pub(in crate::queue) fn lacks_a_result(&self, last: u64) -> bool {
-        let cells = &self.cells.memory.words()[..self.size()];
-        let mut positions =
-            (self.head..last + 1).map(|sequence| sequence as usize & (cells.len() - 1));
-        positions.any(|position| {
+        let cells = self.cells();
+        (self.head..last + 1).any(|sequence| {
+            let position = self.position(sequence);
             cells[position].load(Ordering::Acquire) == self.blank
-                && self.transfers[position].is_none()
+                && self.requests[position].verb == Verb::Atomic
         })
     }
 
-    /// Retires the requests up to `last`, which have succeeded. `transferred` hears of each
-    /// transfer, and `ended` of each request's slot, with what its cell holds.
+    /// Retires the oldest requests for as long as they are `lane`'s, up to `last`. `ended` gets the
+    /// slot of each, and what its cell holds.
     #[inline(always)]
-    pub(in crate::queue) fn retire(
+    pub(super) fn retire(
         &mut self,
         last: u64,
-        mut transferred: impl FnMut(Verb, u32),
+        lane: LaneId,
+        stats: &mut Stats,
         mut ended: impl FnMut(SlotId, u64),
     ) {
-        let retired = mem::replace(&mut self.head, last + 1)..last + 1;
-        for sequence in retired.clone() {
-            if self.transfer_count == 0 {
+        let (requests, blank) = (&*self.requests, self.blank);
+        let cells = &self.cells.memory.words()[..requests.len()];
+        let mut sequence = self.head;
+        while sequence <= last {
+            let position = sequence as usize & (requests.len() - 1);
+            let request = &requests[position];
+            if request.lane != lane {
                 break;
             }
-            if let Some((verb, len)) = self.transfers[self.position(sequence)].take() {
-                self.transfer_count -= 1;
-                self.outbound_count -= u32::from(!verb.fetches());
-                transferred(verb, len);
+            if request.verb != Verb::Atomic {
+                self.outbound -= u32::from(!request.verb.fetches());
+                self.bytes -= u64::from(request.len);
+                stats.count_bytes(request.verb, request.len);
             }
-        }
-        let (slots, cells) = (&*self.slots, &self.cells.memory.words()[..self.size()]);
-        for position in retired.map(|sequence| sequence as usize & (slots.len() - 1)) {
             let prior = cells[position].load(Ordering::Acquire);
-            cells[position].store(self.blank, Ordering::Relaxed);
-            ended(slots[position], prior);
+            cells[position].store(blank, Ordering::Relaxed);
+            ended(request.slot, prior);
+            sequence += 1;
         }
+        self.head = sequence;
     }
 
-    /// Keeps the cells for ever, because a device may still write them.
-    pub(in crate::queue) fn leak_cells(&self) {
-        self.cells.memory.leak();
+    /// Forgets all requests. Unless the queue pair is `destroyed`, the device may still write the
+    /// cells, so they are kept for ever.
+    pub(super) fn abandon(&mut self, destroyed: bool) {
+        if !destroyed {
+            self.cells.memory.leak();
+        }
+        (self.head, self.outbound, self.bytes) = (self.tail, 0, 0);
     }
 }

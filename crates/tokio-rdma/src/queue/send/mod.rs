@@ -1,385 +1,152 @@
-//! The send side of a connection, without I/O: what goes into a chain, which requests are
-//! signalled, and what a completion or a failure means for each operation.
+//! The send side of a connection, as a state machine without I/O or locks.
+//!
+//! Operations wait in a [`Lane`], which builds them into a chain. The [`SendQueue`] is what all the
+//! lanes share: it records the requests that the device holds, and which lanes wait for room.
 
-pub(super) mod combine;
-pub(super) mod in_flight;
-pub(super) mod pieces;
-pub(super) mod slots;
-pub(super) mod wave;
+mod chain;
+mod combine;
+mod in_flight;
+mod lane;
+mod pieces;
+mod slots;
+#[cfg(test)]
+mod tests;
+mod wave;
 
-use std::mem;
-use std::task::Waker;
+use smallvec::SmallVec;
 
-use tokio_rdma_device::{Opcode, Remote, Segment, SendFlags, SendRequest};
-
-use crate::base::error::Outcome;
+pub(super) use self::chain::ChainEnd;
+pub(crate) use self::in_flight::Cells;
+pub(super) use self::in_flight::InFlight;
+pub(super) use self::lane::{Lane, LaneId};
+pub(crate) use self::pieces::PieceLimits;
+pub(super) use self::pieces::count_pieces;
+pub(super) use self::slots::{BatchRole, NIL, SlotId};
+pub(super) use self::wave::Wave;
+use super::cq::wr_id::{QueueId, WrId};
 use crate::base::stats::Stats;
-use crate::base::verb::Verb;
-use crate::queue::cq::wr_id::{QueueId, WrId};
-use crate::queue::send::combine::{Combiner, Group};
-use crate::queue::send::in_flight::{Cells, InFlight};
-use crate::queue::send::pieces::{Cursor, Piece, PieceLimits};
-use crate::queue::send::slots::{BatchRole, NIL, Slot, SlotId, Slots, Stage};
-use crate::queue::send::wave::Wave;
-use crate::queue::{Deferred, Finished};
 
-/// A transfer this long takes far more time than a completion does.
-const LONG_TRANSFER: u32 = 32 << 10;
+/// The most operations that are posted or woken in one go, which bounds how long a poll takes.
+pub(super) const WORK_LIMIT: usize = 512;
 
 /// What the send side of one connection may do.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct SendLimits {
     /// Slots in the device's send queue.
     pub(crate) depth: u32,
-    /// READs and atomics that may be posted at once.
-    pub(crate) fetches: u32,
     pub(crate) piece: PieceLimits,
     pub(crate) inline: u32,
     pub(crate) combine: bool,
 }
 
-/// The requests of one post.
+/// The device's send queue, as the lanes share it.
 #[derive(Debug)]
-pub(in crate::queue) struct Chain {
-    pub(in crate::queue) requests: Vec<SendRequest>,
-    /// The result cells, which are always there, and then the segments of transfers.
-    pub(in crate::queue) segments: Vec<Segment>,
-}
-
-impl Chain {
-    #[inline]
-    fn signal_last(&mut self) {
-        if let Some(last) = self.requests.last_mut() {
-            last.flags |= SendFlags::SIGNALED;
-        }
-    }
-}
-
-#[derive(Debug)]
-pub(in crate::queue) struct SendQueue {
-    pub(in crate::queue) limits: SendLimits,
+pub(super) struct SendQueue {
+    limits: SendLimits,
+    /// How many READs and atomics may be in flight. It is 0 until the handshake has agreed on it.
+    fetch_limit: u32,
+    /// Whether the bytes in flight are bounded, for the sake of urgent operations.
+    limits_bulk: bool,
+    /// A long chain asks for a completion at every request whose number in it is a multiple of this.
+    signal_interval: usize,
     ids: WrId,
-    pub(in crate::queue) slots: Slots,
-    pub(in crate::queue) in_flight: InFlight,
-    pub(in crate::queue) wave: Wave,
-    pub(in crate::queue) chain: Chain,
-    combiner: Combiner,
-    /// How much of the first transfer in line has been posted.
-    cursor: Cursor,
-    /// The first in line cannot go until a completion makes room.
-    blocked: bool,
+    in_flight: InFlight,
+    /// The lanes that have found no room, in the order in which they will get it.
+    stalled: SmallVec<[LaneId; 8]>,
 }
 
 impl SendQueue {
-    pub(in crate::queue) fn new(lane: QueueId, limits: SendLimits, cells: Cells) -> Self {
-        let in_flight = InFlight::new(limits.depth, cells);
+    /// With `overlap`, results come back in small groups, so that the CPU can work on one group
+    /// while the device works on the next. That pays on a card, where a completion is cheap.
+    pub(super) fn new(queue: QueueId, limits: SendLimits, cells: Cells, overlap: bool) -> Self {
+        // Half of a full queue comes free while the device still works on the other half.
+        let half = limits.depth as usize / 2 + 1;
         Self {
             limits,
-            ids: WrId::send(lane),
-            slots: Slots::new(),
-            wave: Wave::default(),
-            chain: Chain {
-                requests: Vec::new(),
-                segments: in_flight.cell_segments().collect(),
-            },
-            in_flight,
-            combiner: Combiner::new(limits.depth),
-            cursor: Cursor::default(),
-            blocked: false,
+            fetch_limit: 0,
+            limits_bulk: false,
+            signal_interval: if overlap { half.min(16) } else { half },
+            ids: WrId::send(queue),
+            in_flight: InFlight::new(limits.depth, cells),
+            stalled: SmallVec::new(),
         }
     }
 
-    /// Whether building a chain now might give one.
+    pub(super) fn limit_fetches(&mut self, limit: u32) {
+        self.fetch_limit = limit;
+    }
+
+    pub(super) fn limit_bulk(&mut self) {
+        self.limits_bulk = true;
+    }
+
     #[inline]
-    pub(in crate::queue) fn may_post(&self) -> bool {
-        !self.blocked && self.slots.first().is_some()
+    pub(super) fn in_flight(&self) -> &InFlight {
+        &self.in_flight
     }
 
-    pub(in crate::queue) fn is_idle(&self) -> bool {
-        self.in_flight.is_empty() && self.slots.first().is_none()
+    /// Hands `lane` the results of its oldest requests, up to `last` or the first of another lane.
+    /// All requests up to `last` must have succeeded.
+    #[inline]
+    pub(super) fn retire(&mut self, last: u64, lane: &mut Lane, stats: &mut Stats) {
+        self.in_flight
+            .retire(last, lane.id(), stats, |slot, prior| {
+                lane.accept(slot, prior)
+            });
     }
 
-    /// Gives back the memory that a burst has left behind.
-    pub(in crate::queue) fn trim(&mut self) {
-        if self.slots.is_oversized() {
-            self.slots = Slots::new();
-            self.combiner = Combiner::new(self.limits.depth);
-            self.chain.requests = Vec::new();
-            self.chain.segments.truncate(self.in_flight.size());
-            self.chain.segments.shrink_to_fit();
+    /// Forgets what is in flight, once each lane has failed its operations. Unless the queue pair is
+    /// `destroyed`, the result cells are leaked.
+    pub(super) fn end(&mut self, destroyed: bool) {
+        self.in_flight.abandon(destroyed);
+        self.stalled.clear();
+    }
+
+    /// The lane that gets the next room, if any is waiting for it.
+    #[inline]
+    pub(super) fn first_stalled(&self) -> Option<LaneId> {
+        self.stalled.first().copied()
+    }
+
+    /// Whether `lane` may build a chain now. If not, it takes its place among the stalled lanes.
+    #[inline]
+    fn take_turn(&mut self, lane: LaneId) -> bool {
+        if self.stalled.is_empty() {
+            return true;
+        }
+        self.stall(lane);
+        self.first_stalled() == Some(lane)
+    }
+
+    /// The urgent lane goes first. The shared lane goes last, because it takes every operation that
+    /// arrives while any lane is stalled.
+    #[cold]
+    fn stall(&mut self, lane: LaneId) {
+        if !self.stalled.contains(&lane) {
+            self.stalled.push(lane);
+            self.stalled
+                .sort_by_key(|&lane| (lane != LaneId::URGENT, lane == LaneId::SHARED));
         }
     }
 
-    /// Moves operations from the line into [`chain`](Self::chain), and onto the in_flight, in order,
-    /// until one does not fit. The caller must post the chain.
-    pub(in crate::queue) fn build_chain(&mut self, stats: &mut Stats) {
-        self.chain.requests.clear();
-        self.chain.segments.truncate(self.in_flight.size());
-        self.combiner.clear();
-        let several = self
-            .slots
-            .first()
-            .is_some_and(|first| self.slots[first].next != NIL);
-        let combine = self.limits.combine && several;
-        while let Some(id) = self.slots.first() {
-            let slot = &self.slots[id];
-            let went = match (&slot.opcode, slot.role) {
-                (&Opcode::FetchAdd { remote, addend }, BatchRole::Alone) if combine => {
-                    self.add_or_join(id, remote, addend, stats)
-                }
-                (_, BatchRole::Leads(requests))
-                    if slot.stage == Stage::Waiting && !self.has_room(requests) =>
-                {
-                    false
-                }
-                (Opcode::FetchAdd { .. } | Opcode::CompareSwap { .. }, BatchRole::Alone)
-                    if !combine =>
-                {
-                    self.add_atomics(u32::MAX)
-                }
-                (Opcode::FetchAdd { .. } | Opcode::CompareSwap { .. }, _) => self.add_atomics(1),
-                _ => self.add_piece(id),
-            };
-            if !went {
-                self.blocked = true;
-                stats.queue_waits += 1;
-                break;
-            }
+    /// Takes a lane whose line is empty off the stalled ones.
+    #[inline]
+    pub(super) fn unstall(&mut self, lane: LaneId) {
+        if !self.stalled.is_empty() {
+            self.stalled.retain(|stalled| *stalled != lane);
         }
-        // Half of a full queue comes free while the device still works on the other half.
-        if let Some(middle) = self.chain.requests.get_mut(self.limits.depth as usize / 2) {
-            middle.flags |= SendFlags::SIGNALED;
-        }
-        // A send slot comes free only with a completion at or after it.
-        self.chain.signal_last();
     }
 
+    /// How many more requests fit.
     #[inline(always)]
-    fn has_room(&self, requests: u32) -> bool {
-        requests <= self.limits.depth - self.in_flight.len()
+    fn room(&self) -> u32 {
+        self.limits.depth - self.in_flight.len()
     }
 
-    /// How many more READs and atomics can be posted.
+    /// How many more READs and atomics fit.
     #[inline(always)]
     fn room_to_fetch(&self) -> u32 {
-        (self.limits.depth - self.in_flight.len())
-            .min(self.limits.fetches.saturating_sub(self.in_flight.fetches()))
+        let fetches = self.fetch_limit.saturating_sub(self.in_flight.fetches());
+        self.room().min(fetches)
     }
-
-    /// Makes the first in line part of the chain's add to `word`, or makes it that add.
-    #[inline(always)]
-    fn add_or_join(&mut self, id: SlotId, word: Remote, addend: u64, stats: &mut Stats) -> bool {
-        let group = match self.combiner.find(word) {
-            Ok(group) => group,
-            Err(vacancy) => {
-                let request = self.chain.requests.len() as u32;
-                self.combiner
-                    .insert(vacancy, word, Group { request, last: id });
-                return self.add_atomics(1);
-            }
-        };
-        let Opcode::FetchAdd { addend: sum, .. } =
-            &mut self.chain.requests[group.request as usize].opcode
-        else {
-            unreachable!("only adds are given to the combiner");
-        };
-        let last = &mut self.slots[mem::replace(&mut group.last, id)];
-        last.next = id;
-        let stage = last.stage;
-        let slot = self.slots.pop();
-        slot.stage = stage;
-        slot.value = mem::replace(sum, sum.wrapping_add(addend));
-        stats.combined += 1;
-        true
-    }
-
-    /// Adds the atomic that is first in line, if there is room, and the lone ones that follow it, up
-    /// to `most` in all.
-    #[inline(never)]
-    fn add_atomics(&mut self, most: u32) -> bool {
-        let room = self.room_to_fetch().min(most);
-        for _ in 0..room {
-            let is_wanted = |slot: &Slot| most == 1 || slot.is_lone_atomic();
-            let Some((id, slot)) = self.slots.pop_if(is_wanted) else {
-                break;
-            };
-            let sequence = self.in_flight.tail;
-            slot.stage = Stage::Posted(sequence);
-            let cell = self.in_flight.push(id) as u32;
-            self.chain.requests.extend([SendRequest {
-                id: self.ids.with_sequence(sequence),
-                opcode: slot.opcode,
-                flags: slot.flags,
-                segments: cell..cell + 1,
-            }]);
-        }
-        room > 0
-    }
-
-    /// Adds the next piece of the transfer that is first in line, if there is room.
-    #[inline(never)]
-    fn add_piece(&mut self, id: SlotId) -> bool {
-        let fetches = self.slots[id].opcode.fetches();
-        if !(if fetches {
-            self.room_to_fetch() > 0
-        } else {
-            self.has_room(1)
-        }) {
-            return false;
-        }
-        let slot = &mut self.slots[id];
-        let mut flags = slot.flags;
-        match slot.stage {
-            Stage::Waiting => slot.stage = Stage::Posted(self.in_flight.tail),
-            _ => flags.remove(SendFlags::FENCE),
-        }
-        let first_segment = self.chain.segments.len() as u32;
-        let emit = |segment| self.chain.segments.push(segment);
-        let Piece {
-            opcode,
-            len,
-            is_last,
-        } = self
-            .cursor
-            .next(slot.opcode, &slot.payload, self.limits.piece, emit);
-        let verb = Verb::of(&opcode);
-        // What is finished should not wait for news behind a request that can take long.
-        if verb.needs_receive() || len >= LONG_TRANSFER {
-            self.chain.signal_last();
-        }
-        self.chain.requests.push(SendRequest {
-            id: self.ids.with_sequence(self.in_flight.tail),
-            opcode,
-            flags,
-            segments: first_segment..self.chain.segments.len() as u32,
-        });
-        self.in_flight
-            .push_transfer(if is_last { id } else { NIL }, verb, len);
-        if is_last {
-            self.slots.pop();
-        }
-        true
-    }
-
-    /// Notes that only the first `posted` requests of the chain can have reached the device.
-    pub(in crate::queue) fn cut_chain(&mut self, posted: usize) {
-        self.in_flight.tail -= self.chain.requests.len().saturating_sub(posted) as u64;
-    }
-
-    /// Finishes every operation up to the request `sequence`, which has succeeded.
-    #[inline(never)]
-    pub(in crate::queue) fn retire(
-        &mut self,
-        sequence: u64,
-        stats: &mut Stats,
-        deferred: &mut Deferred,
-    ) {
-        let (slots, done) = (&mut self.slots, Stage::Done(self.wave.number()));
-        let mut claimable = 0;
-        let transferred = |verb, len| stats.count_bytes(verb, len);
-        self.in_flight
-            .retire(sequence, transferred, |mut id, prior| {
-                while let Some(slot) = slots.get_mut(id) {
-                    let next = slot.next;
-                    slot.value = slot.value.wrapping_add(prior);
-                    slot.stage = done;
-                    claimable += 1;
-                    if let Some(waker) = slot.waker.take() {
-                        deferred.wake(waker);
-                    } else if slot.abandoned {
-                        claimable -= 1;
-                        discard(slots, id, deferred);
-                    }
-                    id = next;
-                }
-            });
-        self.wave.grow(claimable);
-        self.blocked = false;
-    }
-
-    /// Frees the slot of a lone atomic, if it has succeeded, and gives the prior value.
-    #[inline(always)]
-    pub(in crate::queue) fn claim_prior(&mut self, id: SlotId) -> Option<u64> {
-        let slot = &self.slots[id];
-        let (Stage::Done(wave), prior) = (slot.stage, slot.value) else {
-            return None;
-        };
-        self.slots.release_bare(id);
-        self.wave.leave(wave);
-        Some(prior)
-    }
-
-    /// Whether the operation has ended, one way or the other.
-    #[inline]
-    pub(in crate::queue) fn is_finished(&self, id: SlotId) -> bool {
-        matches!(self.slots[id].stage, Stage::Done(_) | Stage::Failed(_))
-    }
-
-    /// Frees the slot of an operation that has ended.
-    pub(in crate::queue) fn claim(&mut self, id: SlotId) -> Finished {
-        if let Stage::Done(wave) = self.slots[id].stage {
-            self.wave.leave(wave);
-        }
-        self.slots.release(id)
-    }
-
-    /// Lets go of the operations of one future. They are withdrawn if none has been posted, and
-    /// otherwise all go on: a batch is never cut short.
-    pub(in crate::queue) fn cancel(&mut self, ids: &[SlotId], deferred: &mut Deferred) {
-        let withdraw = ids
-            .first()
-            .is_some_and(|&id| self.slots[id].stage == Stage::Waiting);
-        for &id in ids {
-            deferred.stale_waker = self.slots[id].waker.take().or(deferred.stale_waker.take());
-            if withdraw {
-                self.blocked &= self.slots.first() != Some(id);
-                self.slots.unlink(id);
-            }
-            if withdraw || self.is_finished(id) {
-                deferred.discard(self.claim(id).payload);
-            } else {
-                self.slots[id].abandoned = true;
-            }
-        }
-    }
-
-    /// Fails all that is unfinished. Unless the queue pair is `destroyed`, posted memory is leaked.
-    pub(in crate::queue) fn fail_all(&mut self, destroyed: bool, deferred: &mut Deferred) {
-        if !destroyed {
-            self.in_flight.leak_cells();
-        }
-        for id in self.slots.disband() {
-            let slot = &mut self.slots[id];
-            let outcome = match slot.stage {
-                Stage::Posted(first) if first < self.in_flight.tail => Outcome::Unknown,
-                Stage::Posted(_) | Stage::Waiting => Outcome::NotApplied,
-                Stage::Free | Stage::Done(_) | Stage::Failed(_) => continue,
-            };
-            slot.stage = Stage::Failed(outcome);
-            if !destroyed && outcome == Outcome::Unknown {
-                slot.payload.leak();
-            }
-            if slot.abandoned {
-                deferred.discard(self.claim(id).payload);
-            } else if let Some(waker) = slot.waker.take() {
-                deferred.wake(waker);
-            }
-        }
-        self.in_flight.head = self.in_flight.tail;
-    }
-
-    /// Makes `waker` the one to wake for `id`, and gives back the one that it replaces.
-    pub(in crate::queue) fn set_waker(&mut self, id: SlotId, waker: &Waker) -> Option<Waker> {
-        match &mut self.slots[id].waker {
-            Some(known) if known.will_wake(waker) => None,
-            place => place.replace(waker.clone()),
-        }
-    }
-}
-
-/// Frees a slot that no future will claim.
-#[cold]
-#[inline(never)]
-fn discard(slots: &mut Slots, id: SlotId, deferred: &mut Deferred) {
-    deferred.discard(slots.release(id).payload);
 }

@@ -14,7 +14,7 @@ pub(crate) struct PieceLimits {
 
 /// How far a transfer has been cut.
 #[derive(Clone, Copy, Debug, Default)]
-pub(in crate::queue) struct Cursor {
+pub(super) struct Cursor {
     buffer: usize,
     offset: usize,
     done: usize,
@@ -22,15 +22,15 @@ pub(in crate::queue) struct Cursor {
 
 /// One request of a transfer.
 #[derive(Debug)]
-pub(in crate::queue) struct Piece {
-    pub(in crate::queue) opcode: Opcode,
-    pub(in crate::queue) len: u32,
-    pub(in crate::queue) is_last: bool,
+pub(super) struct Piece {
+    pub(super) opcode: Opcode,
+    pub(super) len: u32,
+    pub(super) is_last: bool,
 }
 
 impl Cursor {
     /// Cuts the next piece, and hands its segments to `emit`. After the last it starts afresh.
-    pub(in crate::queue) fn next(
+    pub(super) fn next(
         &mut self,
         mut opcode: Opcode,
         payload: &Payload,
@@ -73,7 +73,11 @@ impl Cursor {
 }
 
 /// How many requests an operation takes.
-pub(in crate::queue) fn count(opcode: Opcode, payload: &Payload, limits: PieceLimits) -> usize {
+pub(in crate::queue) fn count_pieces(
+    opcode: Opcode,
+    payload: &Payload,
+    limits: PieceLimits,
+) -> usize {
     let mut cursor = Cursor::default();
     let mut count = 1;
     while !cursor.next(opcode, payload, limits, drop).is_last {
@@ -130,7 +134,7 @@ mod tests {
                 }
             }
             assert_eq!(covered, wanted);
-            assert_eq!(count(write(0, None), &payload, limits), pieces);
+            assert_eq!(count_pieces(write(0, None), &payload, limits), pieces);
         }
     }
 }

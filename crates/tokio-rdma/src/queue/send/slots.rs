@@ -17,7 +17,7 @@ pub(in crate::queue) type SlotId = u32;
 pub(in crate::queue) const NIL: SlotId = SlotId::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::queue) enum Stage {
+pub(super) enum Stage {
     Free,
     /// In line, and the device knows nothing of it.
     Waiting,
@@ -28,58 +28,50 @@ pub(in crate::queue) enum Stage {
     Failed(Outcome),
 }
 
-/// How an operation relates to those beside it in line.
+/// An operation's place in a batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::queue) enum BatchRole {
+    /// It is in no batch. Only such adds are combined.
     Alone,
-    /// The first of a batch that needs this many send slots.
+    /// The first of a batch, which waits until this many slots of the send queue are free.
     Leads(u32),
+    /// Any other operation of a batch, or one of a pipeline.
     Follows,
 }
 
-/// A free slot has no flags, role, payload or waker, so a lone atomic need not set them. The
+/// A free slot has no flags, role, payload or waker, so a single atomic need not set them. The
 /// size is a power of two, which makes indexing a shift.
 #[derive(Debug)]
 #[repr(align(64))]
-pub(in crate::queue) struct Slot {
-    pub(in crate::queue) stage: Stage,
-    pub(in crate::queue) opcode: Opcode,
-    pub(in crate::queue) flags: SendFlags,
-    pub(in crate::queue) role: BatchRole,
-    pub(in crate::queue) payload: Payload,
+pub(super) struct Slot {
+    pub(super) stage: Stage,
+    pub(super) opcode: Opcode,
+    pub(super) flags: SendFlags,
+    pub(super) role: BatchRole,
+    pub(super) payload: Payload,
     /// For an atomic, the addends ahead of it in its request; once done, plus the prior value.
-    pub(in crate::queue) value: u64,
-    pub(in crate::queue) waker: Option<Waker>,
+    pub(super) value: u64,
+    pub(super) waker: Option<Waker>,
     /// No future will claim it, so whoever finishes it frees it.
-    pub(in crate::queue) abandoned: bool,
-    /// The one before it in line, unless it is the first.
+    pub(super) abandoned: bool,
+    /// The one before it in line. It is stale for the first.
     previous: SlotId,
     /// The next in line, in the free list, or among the adds of one request.
-    pub(in crate::queue) next: SlotId,
-}
-
-impl Slot {
-    #[inline(always)]
-    pub(in crate::queue) fn is_lone_atomic(&self) -> bool {
-        matches!(
-            self.opcode,
-            Opcode::FetchAdd { .. } | Opcode::CompareSwap { .. }
-        ) && matches!(self.role, BatchRole::Alone)
-    }
+    pub(super) next: SlotId,
 }
 
 /// Grows to the most operations that were ever pending at once, and allocates nothing after that.
 #[derive(Debug)]
-pub(in crate::queue) struct Slots {
+pub(super) struct Slots {
     slots: Vec<Slot>,
     free: SlotId,
     first: SlotId,
-    /// Means nothing while the line is empty.
+    /// The end of the line. It is stale while the line is empty.
     last: SlotId,
 }
 
 impl Slots {
-    pub(in crate::queue) fn new() -> Self {
+    pub(super) fn new() -> Self {
         Self {
             slots: Vec::new(),
             free: NIL,
@@ -90,7 +82,7 @@ impl Slots {
 
     /// Puts an operation without flags or payload at the end of the line.
     #[inline(always)]
-    pub(in crate::queue) fn push_bare(&mut self, opcode: Opcode) -> (SlotId, &mut Slot) {
+    pub(super) fn push_bare(&mut self, opcode: Opcode) -> (SlotId, &mut Slot) {
         if self.free == NIL {
             self.grow();
         }
@@ -110,7 +102,7 @@ impl Slots {
     }
 
     /// Puts any operation at the end of the line.
-    pub(in crate::queue) fn push(&mut self, operation: Operation, role: BatchRole) -> SlotId {
+    pub(super) fn push(&mut self, operation: Operation, role: BatchRole) -> SlotId {
         let (id, slot) = self.push_bare(operation.opcode);
         (slot.flags, slot.role, slot.payload) = (operation.flags, role, operation.payload);
         id
@@ -138,19 +130,19 @@ impl Slots {
 
     /// The operation that has waited longest.
     #[inline]
-    pub(in crate::queue) fn first(&self) -> Option<SlotId> {
+    pub(super) fn first(&self) -> Option<SlotId> {
         (self.first != NIL).then_some(self.first)
     }
 
     /// The slot `id`, unless that is [`NIL`]: one comparison finds both that and the bounds.
     #[inline(always)]
-    pub(in crate::queue) fn get_mut(&mut self, id: SlotId) -> Option<&mut Slot> {
+    pub(super) fn get_mut(&mut self, id: SlotId) -> Option<&mut Slot> {
         self.slots.get_mut(id as usize)
     }
 
-    /// Takes the first operation out of the line if `accepts` likes it.
+    /// Takes the first operation out of the line if `accepts` returns true for it.
     #[inline(always)]
-    pub(in crate::queue) fn pop_if(
+    pub(super) fn pop_if(
         &mut self,
         accepts: impl Fn(&Slot) -> bool,
     ) -> Option<(SlotId, &mut Slot)> {
@@ -164,14 +156,14 @@ impl Slots {
 
     /// Takes the first operation out of the line, and leaves it its slot.
     #[inline(always)]
-    pub(in crate::queue) fn pop(&mut self) -> &mut Slot {
+    pub(super) fn pop(&mut self) -> &mut Slot {
         let slot = &mut self.slots[self.first as usize];
         self.first = mem::replace(&mut slot.next, NIL);
         slot
     }
 
     /// Takes any operation out of the line, and leaves it its slot.
-    pub(in crate::queue) fn unlink(&mut self, id: SlotId) {
+    pub(super) fn unlink(&mut self, id: SlotId) {
         if id == self.first {
             self.pop();
             return;
@@ -186,14 +178,14 @@ impl Slots {
 
     /// Frees a slot that [`push_bare`](Self::push_bare) filled, is in no line and has no waker.
     #[inline(always)]
-    pub(in crate::queue) fn release_bare(&mut self, id: SlotId) {
+    pub(super) fn release_bare(&mut self, id: SlotId) {
         let slot = &mut self.slots[id as usize];
         slot.stage = Stage::Free;
         slot.next = mem::replace(&mut self.free, id);
     }
 
     /// Frees any slot that is in no line and has no waker, and gives what it held.
-    pub(in crate::queue) fn release(&mut self, id: SlotId) -> Finished {
+    pub(super) fn release(&mut self, id: SlotId) -> Finished {
         let slot = &mut self[id];
         let result = match slot.stage {
             Stage::Done(_) => Ok(slot.value),
@@ -206,13 +198,16 @@ impl Slots {
         Finished { result, payload }
     }
 
-    /// Whether it has grown beyond a few slots, and all of them are free.
-    pub(in crate::queue) fn is_oversized(&self) -> bool {
-        self.slots.len() > 4 && self.slots.iter().all(|slot| slot.stage == Stage::Free)
+    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Slot> {
+        self.slots.iter_mut()
+    }
+
+    pub(super) fn are_all_free(&self) -> bool {
+        self.slots.iter().all(|slot| slot.stage == Stage::Free)
     }
 
     /// Empties the line, and lists every slot.
-    pub(in crate::queue) fn disband(&mut self) -> impl Iterator<Item = SlotId> + use<> {
+    pub(super) fn clear_line(&mut self) -> impl Iterator<Item = SlotId> + use<> {
         self.first = NIL;
         0..self.slots.len() as SlotId
     }

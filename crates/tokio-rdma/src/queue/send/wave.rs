@@ -1,5 +1,5 @@
-//! The wave rule: tasks that one completion has woken get to submit again before the next post, so
-//! that they leave in one chain and not two.
+//! A *wave* is the tasks that completions have woken and that have not run yet. Such tasks tend to
+//! submit again, so the next post waits for them, and they leave in one chain and not in many.
 
 /// Counts the operations that are done and whose futures have not yet been polled.
 #[derive(Debug, Default)]
@@ -11,7 +11,7 @@ pub(in crate::queue) struct Wave {
 }
 
 impl Wave {
-    /// What its members must leave with.
+    /// The number that a member passes to [`leave`](Self::leave).
     #[inline]
     pub(in crate::queue) fn number(&self) -> u64 {
         self.number
@@ -23,6 +23,7 @@ impl Wave {
         self.size_last_turn = 0;
     }
 
+    /// Notes that a member has run. One of a wave that was written off no longer counts.
     #[inline]
     pub(in crate::queue) fn leave(&mut self, number: u64) {
         self.size -= u32::from(number == self.number);

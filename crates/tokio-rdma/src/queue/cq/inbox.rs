@@ -1,0 +1,179 @@
+//! What the queues tell a driver, and how a driver sleeps until they do.
+
+use std::collections::VecDeque;
+use std::mem;
+use std::sync::Weak;
+use std::task::{Context, Poll, Waker};
+
+use crate::queue::Queue;
+use crate::queue::send::LaneId;
+
+/// Work that a queue needs of a driver.
+#[derive(Clone, Copy, Debug)]
+pub(in crate::queue) enum Job {
+    /// The lane has operations to post, or results to deliver.
+    Lane(LaneId),
+    /// A message is unread although readers wait, so the one that was woken may never come.
+    Readers,
+}
+
+/// What may yet arrive in the completion queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::queue) enum Expecting {
+    Nothing,
+    /// Receives are posted, and the peer may use one at any time or never.
+    Messages,
+    /// Operations are under way.
+    Replies,
+}
+
+/// Each driver has one, behind a lock of its own.
+#[derive(Debug, Default)]
+pub(in crate::queue) struct Inbox {
+    jobs: VecDeque<(Weak<Queue>, Job)>,
+    /// How many of the lanes that this driver watches have operations under way.
+    busy_lanes: usize,
+    /// Something has changed since the driver last looked.
+    has_news: bool,
+    /// The driver's waker, while it sleeps.
+    sleeper: Option<Waker>,
+    /// The driver has taken a turn since the last sweep.
+    has_turned: bool,
+    /// The shard has failed, so polling is of no more use.
+    has_failed: bool,
+    /// The shard's last connection has left, so the driver ends.
+    has_ended: bool,
+
+    // The rest is used only in the main driver's inbox.
+    /// How many queues have receives posted.
+    receivers: usize,
+    /// How many of the workers' drivers are awake.
+    workers_awake: usize,
+    /// How many of them sleep while they expect replies, and rely on this one to hear of those.
+    workers_waiting: usize,
+    /// The driver sleeps with a timer, and has left the completion queue to others.
+    is_napping: bool,
+}
+
+/// What a driver finds in its inbox.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Status {
+    pub(super) expecting: Expecting,
+    pub(super) has_jobs: bool,
+    pub(super) has_ended: bool,
+    /// For the main driver: the driver of a worker is awake, and polls the completion queue.
+    pub(super) is_covered: bool,
+    /// For the main driver: the driver of a worker relies on it to arm the completion queue.
+    pub(super) is_relied_on: bool,
+}
+
+impl Inbox {
+    pub(in crate::queue) fn add_job(&mut self, queue: Weak<Queue>, job: Job) {
+        self.jobs.push_back((queue, job));
+        self.alert();
+    }
+
+    #[inline]
+    pub(in crate::queue) fn lane_is_busy(&mut self) {
+        self.busy_lanes += 1;
+        self.alert();
+    }
+
+    #[inline]
+    pub(in crate::queue) fn lane_is_idle(&mut self) {
+        self.busy_lanes -= 1;
+    }
+
+    /// A queue has posted its first receive, or has none any more.
+    pub(in crate::queue) fn set_receiving(&mut self, is_receiving: bool) {
+        if is_receiving {
+            self.receivers += 1;
+            self.alert();
+        } else {
+            self.receivers -= 1;
+        }
+    }
+
+    /// Somebody has begun to wait for a message, which a napping driver would be slow to see.
+    pub(in crate::queue) fn end_nap(&mut self) {
+        if self.is_napping {
+            self.alert();
+        }
+    }
+
+    pub(super) fn fail(&mut self) {
+        self.has_failed = true;
+    }
+
+    pub(super) fn end(&mut self) {
+        self.has_ended = true;
+        self.alert();
+    }
+
+    /// The driver is a task of the library's, so waking it is safe under any lock.
+    #[inline]
+    fn alert(&mut self) {
+        self.has_news = true;
+        if let Some(driver) = self.sleeper.take() {
+            driver.wake();
+        }
+    }
+
+    pub(super) fn take_job(&mut self) -> Option<(Weak<Queue>, Job)> {
+        self.jobs.pop_front()
+    }
+
+    pub(super) fn job_count(&self) -> usize {
+        self.jobs.len()
+    }
+
+    /// Only the driver calls this. Whatever arrives afterwards ends its next sleep.
+    pub(super) fn read(&mut self) -> Status {
+        (self.has_news, self.has_turned, self.is_napping) = (false, true, false);
+        Status {
+            expecting: match (self.busy_lanes, self.receivers) {
+                _ if self.has_failed => Expecting::Nothing,
+                (0, 0) => Expecting::Nothing,
+                (0, _) => Expecting::Messages,
+                _ => Expecting::Replies,
+            },
+            has_jobs: !self.jobs.is_empty(),
+            has_ended: self.has_ended,
+            is_covered: self.workers_awake > 0,
+            is_relied_on: self.workers_waiting > 0 && !self.has_failed,
+        }
+    }
+
+    /// Whether the driver has taken no turn since the last call, although it has work.
+    pub(super) fn is_neglected(&mut self) -> bool {
+        !mem::take(&mut self.has_turned) && (self.busy_lanes > 0 || !self.jobs.is_empty())
+    }
+
+    pub(super) fn poll_news(&mut self, is_nap: bool, cx: &mut Context<'_>) -> Poll<()> {
+        if self.has_news {
+            return Poll::Ready(());
+        }
+        self.is_napping = is_nap;
+        self.sleeper = Some(cx.waker().clone());
+        Poll::Pending
+    }
+
+    /// The driver of a worker has woken. The main driver has to sweep for as long as it is awake.
+    pub(super) fn worker_woke(&mut self, was_waiting: bool) {
+        self.workers_awake += 1;
+        self.workers_waiting -= usize::from(was_waiting);
+        if self.workers_awake == 1 && !self.is_napping {
+            self.alert();
+        }
+    }
+
+    /// The driver of a worker goes to sleep. The last one hands the completion queue back.
+    pub(super) fn worker_sleeps(&mut self, is_waiting: bool) {
+        self.workers_awake -= 1;
+        self.workers_waiting += usize::from(is_waiting);
+        let is_needed = self.busy_lanes + self.receivers + self.workers_waiting > 0;
+        if self.workers_awake == 0 && is_needed {
+            self.alert();
+        }
+    }
+}

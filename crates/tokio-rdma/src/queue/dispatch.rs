@@ -1,0 +1,202 @@
+//! When a lane is posted, and by whom; and who hands out its results.
+
+use super::cq::inbox::Job;
+use super::cq::shard::Poller;
+use super::lanes::{CHAIN_LENGTH, LaneCell, LaneGuard, LaneState};
+use super::pair::{Phase, State};
+use super::send::{BatchRole, ChainEnd, LaneId, SendQueue, SlotId};
+use super::{Deferred, Operation, Queue};
+use crate::base::mutex::MutexGuard;
+use crate::base::stats::Stats;
+
+/// Who will poll for the completions of a post.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Watcher {
+    Driver,
+    /// The caller, who must [schedule](Queue::schedule) the lane before it waits to be woken.
+    Caller,
+}
+
+impl Queue {
+    /// Sees to it that what has just joined the line will be posted.
+    #[inline(always)]
+    pub(super) fn dispatch<'a>(&'a self, cell: &'a LaneCell, lane: LaneGuard<'a>) {
+        let is_long = lane.chain_length >= CHAIN_LENGTH && self.lanes.callers_help;
+        if !lane.has_job || is_long || lane.lane.expects_no_company() {
+            self.post_or_schedule(cell, lane, is_long);
+        }
+    }
+
+    #[inline(never)]
+    fn post_or_schedule<'a>(&'a self, cell: &'a LaneCell, mut lane: LaneGuard<'a>, is_long: bool) {
+        let id = lane.lane.id();
+        if !lane.lane.may_post() {
+            self.schedule(&mut lane);
+        } else if lane.lane.expects_no_company() || id == LaneId::URGENT {
+            self.post(cell, lane, Watcher::Driver);
+        } else if is_long && let Some(state) = self.try_lock() {
+            // The card works on this chain while the CPU builds the next, and has probably finished
+            // the one before it.
+            let has_earlier_chain = lane.lane.is_in_flight();
+            self.post_locked(state, lane, Watcher::Driver);
+            if has_earlier_chain {
+                Deferred::around(|deferred| {
+                    self.shard.try_poll(Poller::For(id.worker()), deferred)
+                });
+            }
+        } else {
+            self.schedule(&mut lane);
+        }
+    }
+
+    /// Posts as much of the lane's line as fits.
+    #[inline]
+    pub(super) fn post<'a>(&'a self, cell: &'a LaneCell, lane: LaneGuard<'a>, watcher: Watcher) {
+        match self.try_lock() {
+            Some(state) => self.post_locked(state, lane, watcher),
+            None => {
+                drop(lane);
+                let state = self.lock();
+                self.post_locked(state, cell.lock(), watcher);
+            }
+        }
+    }
+
+    fn post_locked(
+        &self,
+        mut state: MutexGuard<'_, State>,
+        mut lane: LaneGuard<'_>,
+        watcher: Watcher,
+    ) {
+        let end = state.post(&mut lane.lane);
+        lane.chain_length = 0;
+        if watcher == Watcher::Driver || end != ChainEnd::LineIsEmpty {
+            self.schedule(&mut lane);
+        }
+        drop(lane);
+        match end {
+            ChainEnd::LineIsEmpty => self.offer_room(&mut state.send),
+            ChainEnd::NoRoom => self.lanes.set_congested(true),
+            ChainEnd::WorkLimit => {}
+        }
+        if state.phase != Phase::Open {
+            self.publish(&mut state);
+        }
+    }
+
+    /// Lets the first of the stalled lanes try again. The caller must hold no lane.
+    #[inline]
+    pub(super) fn offer_room(&self, send: &mut SendQueue) {
+        while let Some(id) = send.first_stalled() {
+            let lane = &mut *self.lanes.get(id).lock();
+            lane.lane.unblock();
+            if lane.lane.has_waiting() {
+                return self.schedule(lane);
+            }
+            send.unstall(id);
+        }
+        self.lanes.set_congested(false);
+    }
+
+    /// Tells the lane's driver whether the lane is busy, and gives it a job if there is work to do.
+    pub(super) fn schedule(&self, lane: &mut LaneState) {
+        let is_busy = !lane.lane.is_idle();
+        let needs_job = !lane.has_job && (lane.lane.may_post() || lane.lane.has_results());
+        if !needs_job && is_busy == lane.is_watched {
+            return;
+        }
+        let id = lane.lane.id();
+        let mut inbox = self.shard.inbox(id.worker());
+        match (lane.is_watched, is_busy) {
+            (false, true) => inbox.lane_is_busy(),
+            (true, false) => inbox.lane_is_idle(),
+            _ => {}
+        }
+        if needs_job {
+            inbox.add_job(self.this.clone(), Job::Lane(id));
+        }
+        lane.is_watched = is_busy;
+        lane.has_job |= needs_job;
+    }
+
+    /// Does a [`Job::Lane`]. A post that should wait for a wave becomes the next job.
+    pub(super) fn serve_lane(&self, id: LaneId, deferred: &mut Deferred) {
+        let cell = self.lanes.get(id);
+        let mut lane = cell.lock();
+        lane.has_job = false;
+        lane.lane.deliver(deferred);
+        if lane.lane.may_post() && !lane.lane.is_worth_a_turn() {
+            self.post(cell, lane, Watcher::Driver);
+        } else {
+            self.schedule(&mut lane);
+        }
+    }
+
+    /// Gives the lanes the results of all requests up to `last`, which have succeeded.
+    #[inline]
+    pub(super) fn retire(
+        &self,
+        send: &mut SendQueue,
+        last: u64,
+        stats: &mut Stats,
+        poller: Poller,
+        deferred: &mut Deferred,
+    ) {
+        while let oldest = send.in_flight().head()
+            && oldest <= last
+        {
+            let id = send.in_flight().get(oldest).lane;
+            let lane = &mut *self.lanes.get(id).lock();
+            send.retire(last, &mut lane.lane, stats);
+            let is_anothers = match poller {
+                Poller::For(worker) => id.worker().is_some() && id.worker() != worker,
+                Poller::ForAll => false,
+            };
+            // A lane that no driver watches has a caller that polls for itself, and no task to wake.
+            if !(is_anothers && lane.is_watched) {
+                lane.lane.deliver(deferred);
+            }
+            if lane.is_watched || lane.lane.has_results() {
+                self.schedule(lane);
+            }
+        }
+    }
+
+    /// Changes a lane in a way that can take operations out of its line.
+    #[cold]
+    pub(super) fn edit_line<T>(
+        &self,
+        cell: &LaneCell,
+        edit: impl FnOnce(&mut LaneState) -> T,
+    ) -> T {
+        let mut lane = cell.lock();
+        let had_waiting = lane.lane.has_waiting();
+        let result = edit(&mut lane);
+        self.schedule(&mut lane);
+        drop(lane);
+        if had_waiting {
+            // That can make way for another lane, or finish the draining.
+            self.change(|state| self.offer_room(&mut state.send));
+        }
+        result
+    }
+
+    /// Lets go of an operation, or of a batch.
+    #[cold]
+    pub(super) fn cancel(&self, cell: &LaneCell, slots: &[SlotId]) {
+        let mut deferred = Deferred::default();
+        self.edit_line(cell, |lane| lane.lane.cancel(slots, &mut deferred));
+        deferred.run();
+    }
+
+    /// Sends a [probe](Operation::probe) that nobody waits for.
+    pub(crate) fn probe(&self) {
+        let cell = self.lanes.shared();
+        let mut lane = cell.lock();
+        if lane.phase == Phase::Open {
+            let slot = lane.lane.push(Operation::probe(), BatchRole::Alone);
+            lane.lane.abandon(slot);
+            self.dispatch(cell, lane);
+        }
+    }
+}

@@ -1,0 +1,197 @@
+//! The lanes of one queue, and which of them an operation takes.
+//!
+//! Each worker thread has a lane of its own for atomics, so workers meet at the queue pair once for
+//! each chain and not for each operation. While any lane waits for room in the send queue, all new
+//! operations take the shared lane, where they are served first come, first served.
+
+use std::mem;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::Waker;
+
+use tokio_rdma_device::Opcode;
+
+use super::cq::shard::{Padded, Shard};
+use super::pair::Phase;
+use super::send::{BatchRole, Lane, LaneId, SlotId};
+use super::{Operation, Queue};
+use crate::base::mutex::{Mutex, MutexGuard};
+
+/// On a card, the caller that makes a chain this long posts it.
+pub(super) const CHAIN_LENGTH: u32 = 16;
+
+pub(super) type LaneGuard<'a> = MutexGuard<'a, LaneState>;
+
+/// A lane behind its lock.
+#[derive(Debug)]
+pub(super) struct LaneCell(Padded<Mutex<LaneState>>);
+
+#[derive(Debug)]
+pub(super) struct LaneState {
+    pub(super) lane: Lane,
+    /// A copy of the queue's, so that submitting takes no other lock.
+    pub(super) phase: Phase,
+    /// Its driver counts it as busy, and so polls for its completions.
+    pub(super) is_watched: bool,
+    /// Its driver has a job for it.
+    pub(super) has_job: bool,
+    /// About how many requests have been submitted since the last post. An add to the same word as
+    /// the one before it does not count, since it will be combined.
+    pub(super) chain_length: u32,
+    last_word: Option<u64>,
+    combines: bool,
+    pub(super) operations: u64,
+    operations_at_last_trim: u64,
+}
+
+impl LaneCell {
+    fn new(id: LaneId, phase: Phase, combines: bool) -> Self {
+        Self(Padded(Mutex::new(LaneState {
+            lane: Lane::new(id),
+            phase,
+            is_watched: false,
+            has_job: false,
+            chain_length: 0,
+            last_word: None,
+            combines,
+            operations: 0,
+            operations_at_last_trim: 0,
+        })))
+    }
+
+    #[inline(always)]
+    pub(super) fn lock(&self) -> LaneGuard<'_> {
+        self.0.0.lock()
+    }
+}
+
+impl LaneState {
+    pub(super) fn admits(&self, operation: &Operation) -> bool {
+        self.phase.admits() || (operation.admitted && self.phase == Phase::Draining)
+    }
+
+    #[inline(always)]
+    pub(super) fn push_atomic(&mut self, opcode: Opcode, waker: Option<Waker>) -> SlotId {
+        let will_combine = match opcode {
+            Opcode::FetchAdd { remote, .. } if self.combines => {
+                self.last_word.replace(remote.addr) == Some(remote.addr)
+            }
+            _ => false,
+        };
+        self.chain_length += u32::from(!will_combine);
+        self.operations += 1;
+        self.lane.push_bare(opcode, waker)
+    }
+
+    #[inline]
+    pub(super) fn push(&mut self, operation: Operation, role: BatchRole) -> SlotId {
+        self.chain_length += 1;
+        self.operations += 1;
+        self.lane.push(operation, role)
+    }
+
+    pub(super) fn trim_if_idle(&mut self) {
+        if mem::replace(&mut self.operations_at_last_trim, self.operations) == self.operations {
+            self.lane.trim();
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Lanes {
+    shared: LaneCell,
+    /// This and the workers' lanes are made on first use, under the lock of the queue's state.
+    urgent: OnceLock<Box<LaneCell>>,
+    workers: Box<[OnceLock<Box<LaneCell>>]>,
+    /// A lane waits for room. It is written under the lock of the queue's state.
+    is_congested: AtomicBool,
+    /// Whether callers post and poll on their way.
+    pub(super) callers_help: bool,
+    combines: bool,
+}
+
+impl Lanes {
+    pub(super) fn new(shard: &Shard, combines: bool) -> Self {
+        Self {
+            shared: LaneCell::new(LaneId::SHARED, Phase::Open, combines),
+            urgent: OnceLock::new(),
+            workers: (0..shard.worker_count()).map(|_| OnceLock::new()).collect(),
+            is_congested: AtomicBool::new(false),
+            callers_help: shard.callers_help(),
+            combines,
+        }
+    }
+
+    #[inline]
+    pub(super) fn shared(&self) -> &LaneCell {
+        &self.shared
+    }
+
+    /// A lane that has been used.
+    #[inline]
+    pub(super) fn get(&self, id: LaneId) -> &LaneCell {
+        match id {
+            LaneId::SHARED => &self.shared,
+            _ => self
+                .place(id)
+                .get()
+                .expect("its id came from the lane itself"),
+        }
+    }
+
+    #[inline]
+    fn place(&self, id: LaneId) -> &OnceLock<Box<LaneCell>> {
+        id.worker()
+            .map_or(&self.urgent, |worker| &self.workers[worker])
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &LaneCell> {
+        let others = self.workers.iter().chain([&self.urgent]);
+        others
+            .filter_map(|lane| lane.get().map(Box::as_ref))
+            .chain([&self.shared])
+    }
+
+    #[inline]
+    pub(super) fn set_congested(&self, is_congested: bool) {
+        // Every submitter reads this flag, so its cache line is written only when it changes.
+        if self.is_congested.load(Ordering::Relaxed) != is_congested {
+            self.is_congested.store(is_congested, Ordering::Relaxed);
+        }
+    }
+}
+
+impl Queue {
+    /// The lane for an atomic that the thread with the number `worker` submits now.
+    #[inline(always)]
+    pub(super) fn lane_of(&self, worker: impl FnOnce() -> usize) -> &LaneCell {
+        let lanes = &self.lanes;
+        if lanes.workers.is_empty() || lanes.is_congested.load(Ordering::Relaxed) {
+            return &lanes.shared;
+        }
+        self.lazy_lane(LaneId::of_worker(worker()))
+    }
+
+    pub(super) fn urgent_lane(&self) -> &LaneCell {
+        self.lazy_lane(LaneId::URGENT)
+    }
+
+    #[inline(always)]
+    fn lazy_lane(&self, id: LaneId) -> &LaneCell {
+        match self.lanes.place(id).get() {
+            Some(lane) => lane,
+            None => self.add_lane(id),
+        }
+    }
+
+    #[cold]
+    fn add_lane(&self, id: LaneId) -> &LaneCell {
+        if let Some(worker) = id.worker() {
+            self.shard.add_worker(worker);
+        }
+        // Under this lock the phase stands still, and whoever changes it later finds the lane.
+        let state = self.lock();
+        let make = || Box::new(LaneCell::new(id, state.phase, self.lanes.combines));
+        self.lanes.place(id).get_or_init(make)
+    }
+}

@@ -1,0 +1,193 @@
+//! A caller that is alone on its thread polls for its own result, inside its future.
+//!
+//! A card answers in less time than Tokio needs to switch tasks twice, let alone threads. But callers
+//! that poll for themselves run one after the other, so they do it only while the thread's recent
+//! operations have not overlapped. They yield often enough for others to show that they would.
+
+use std::cell::Cell;
+use std::hint;
+use std::pin::pin;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
+
+use tokio::task::{coop, yield_now};
+
+use super::cq::shard::Poller;
+use super::lanes::{LaneCell, LaneGuard};
+use super::send::SlotId;
+use super::{Deferred, Queue};
+
+/// How long a caller polls before it leaves that to the driver: two round trips through a switch.
+const PATIENCE: Duration = Duration::from_micros(10);
+/// How long callers keep a thread before one yields. With [`PATIENCE`], that stays under 50 us.
+const SLICE: Duration = Duration::from_micros(25);
+/// How many operations in a row must have been alone before callers poll for themselves again.
+const LONE_STREAK: u8 = 4;
+
+/// What the queues remember of a thread.
+struct Thread {
+    /// How many operations it has submitted, to any queue.
+    submitted: Cell<u32>,
+    /// How many more operations have to be alone.
+    streak_to_go: Cell<u8>,
+    /// When a caller last came back from a yield.
+    slice_began: Cell<Option<Instant>>,
+    number: Cell<Option<usize>>,
+}
+
+thread_local! {
+    static THREAD: Thread = const {
+        Thread {
+            submitted: Cell::new(0),
+            streak_to_go: Cell::new(0),
+            slice_began: Cell::new(None),
+            number: Cell::new(None),
+        }
+    };
+}
+
+/// A number that tells this thread from others, and picks its lanes.
+#[inline(always)]
+pub(super) fn thread_number() -> usize {
+    #[cold]
+    fn assign() -> usize {
+        static NEXT: AtomicUsize = AtomicUsize::new(0);
+        let number = NEXT.fetch_add(1, Ordering::Relaxed);
+        THREAD.with(|thread| thread.number.set(Some(number)));
+        number
+    }
+    THREAD
+        .with(|thread| thread.number.get())
+        .unwrap_or_else(assign)
+}
+
+/// How one call waits for its results.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Caller {
+    /// Its place among the operations of the thread that submitted it.
+    serial: u32,
+    pub(super) polls_for_itself: bool,
+    has_yielded: bool,
+}
+
+impl Caller {
+    #[inline(always)]
+    pub(super) fn begin(may_poll: bool) -> Self {
+        THREAD.with(|thread| {
+            let serial = thread.submitted.get().wrapping_add(1);
+            thread.submitted.set(serial);
+            Self {
+                serial,
+                polls_for_itself: thread.streak_to_go.get() == 0 && may_poll,
+                has_yielded: false,
+            }
+        })
+    }
+
+    /// Notes whether the thread has submitted anything else while this call was under way.
+    #[inline(always)]
+    pub(super) fn end(&self) {
+        THREAD.with(|thread| {
+            thread
+                .streak_to_go
+                .set(match thread.submitted.get() == self.serial {
+                    true => thread.streak_to_go.get().saturating_sub(1),
+                    false => LONE_STREAK,
+                });
+        });
+    }
+
+    /// Gives the time, or yields if callers have had the thread for a slice.
+    fn poll_slice(&mut self, cx: &mut Context<'_>) -> Poll<Instant> {
+        let now = Instant::now();
+        THREAD.with(|thread| {
+            if self.has_yielded {
+                self.has_yielded = false;
+                self.polls_for_itself = thread.submitted.get() == self.serial;
+                thread.slice_began.set(Some(now));
+            } else if thread
+                .slice_began
+                .get()
+                .is_none_or(|began| now - began > SLICE)
+            {
+                self.has_yielded = true;
+                // Its first poll has Tokio wake this task once the others have had their turn.
+                return pin!(yield_now()).poll(cx).map(|()| now);
+            }
+            // A combinator can poll again without yielding, and then only Tokio's budget ends a slice.
+            coop::poll_proceed(cx).map(|budget| {
+                budget.made_progress();
+                now
+            })
+        })
+    }
+}
+
+impl Queue {
+    /// Waits until the operation in `slot` has ended, and gives its lane.
+    pub(super) fn poll_finished<'a>(
+        &self,
+        cell: &'a LaneCell,
+        slot: SlotId,
+        caller: &mut Caller,
+        cx: &mut Context<'_>,
+    ) -> Poll<LaneGuard<'a>> {
+        if caller.polls_for_itself {
+            // The request has been posted, so a yield costs nothing while it is on its way.
+            let began = ready!(caller.poll_slice(cx));
+            if caller.polls_for_itself
+                && let Some(lane) = self.self_poll(cell, slot, began)
+            {
+                return Poll::Ready(lane);
+            }
+            caller.polls_for_itself = false;
+        }
+        let mut lane = cell.lock();
+        if lane.lane.is_finished(slot) {
+            return Poll::Ready(lane);
+        }
+        let stale_waker = lane.lane.set_waker(slot, cx.waker());
+        self.schedule(&mut lane);
+        drop(lane);
+        drop(stale_waker);
+        Poll::Pending
+    }
+
+    fn self_poll<'a>(
+        &self,
+        cell: &'a LaneCell,
+        slot: SlotId,
+        began: Instant,
+    ) -> Option<LaneGuard<'a>> {
+        self.shard.count_self_poll();
+        let mut deferred = Deferred::default();
+        loop {
+            // Another thread can have polled the completion, so the lane is checked now and then.
+            let lane = cell.lock();
+            if lane.lane.is_finished(slot) {
+                return Some(lane);
+            }
+            let poller = Poller::For(lane.lane.id().worker());
+            drop(lane);
+            let has_completions = (0..16).any(|_| {
+                let polled = self.shard.try_poll(poller, &mut deferred);
+                if polled.was_contended {
+                    hint::spin_loop();
+                }
+                polled.count > 0
+            });
+            deferred.run();
+            if has_completions {
+                let lane = cell.lock();
+                if lane.lane.is_finished(slot) {
+                    return Some(lane);
+                }
+            }
+            if began.elapsed() > PATIENCE {
+                THREAD.with(|thread| thread.streak_to_go.set(LONE_STREAK));
+                return None;
+            }
+        }
+    }
+}

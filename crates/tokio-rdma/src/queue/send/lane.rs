@@ -1,0 +1,311 @@
+//! The operations of one lane, from their submission until their futures claim them.
+
+use std::collections::VecDeque;
+use std::mem;
+use std::task::Waker;
+
+use tokio_rdma_device::Opcode;
+
+use super::chain::Chain;
+use super::combine::Combiner;
+use super::pieces::Cursor;
+use super::slots::{BatchRole, NIL, SlotId, Slots, Stage};
+use super::wave::Wave;
+use super::{SendQueue, WORK_LIMIT};
+use crate::base::error::Outcome;
+use crate::memory::Payload;
+use crate::queue::{Deferred, Finished, Operation};
+
+/// Names one of a queue's lanes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::queue) struct LaneId(u8);
+
+impl LaneId {
+    /// For transfers and batches, and for atomics wherever workers have no lanes of their own.
+    pub(in crate::queue) const SHARED: Self = Self(0);
+    /// For small operations that must not wait behind bulk data.
+    pub(in crate::queue) const URGENT: Self = Self(1);
+    /// How many threads get a lane each. Further threads share them.
+    pub(in crate::queue) const WORKERS: usize = 64;
+
+    #[inline]
+    pub(in crate::queue) fn of_worker(worker: usize) -> Self {
+        Self(2 + (worker % Self::WORKERS) as u8)
+    }
+
+    /// Whose lane it is, unless it is the shared or the urgent one.
+    #[inline]
+    pub(in crate::queue) fn worker(self) -> Option<usize> {
+        usize::from(self.0).checked_sub(2)
+    }
+}
+
+#[derive(Debug)]
+pub(in crate::queue) struct Lane {
+    pub(super) id: LaneId,
+    pub(super) slots: Slots,
+    pub(super) chain: Chain,
+    pub(super) combiner: Combiner,
+    /// How much of the first transfer in line has been posted.
+    pub(super) cursor: Cursor,
+    /// How many of its requests the device holds.
+    pub(super) posted: u32,
+    /// The line cannot move until [`unblock`](Self::unblock) says that there may be room.
+    pub(super) is_blocked: bool,
+    /// The slots and prior values of requests that have succeeded, until they are delivered.
+    results: VecDeque<(SlotId, u64)>,
+    wave: Wave,
+}
+
+impl Lane {
+    pub(in crate::queue) fn new(id: LaneId) -> Self {
+        Self {
+            id,
+            slots: Slots::new(),
+            chain: Chain::default(),
+            combiner: Combiner::default(),
+            cursor: Cursor::default(),
+            posted: 0,
+            is_blocked: false,
+            results: VecDeque::new(),
+            wave: Wave::default(),
+        }
+    }
+
+    #[inline]
+    pub(in crate::queue) fn id(&self) -> LaneId {
+        self.id
+    }
+
+    /// Puts an atomic, or a transfer of nothing, at the end of the line.
+    #[inline(always)]
+    pub(in crate::queue) fn push_bare(&mut self, opcode: Opcode, waker: Option<Waker>) -> SlotId {
+        let (id, slot) = self.slots.push_bare(opcode);
+        // A free slot has no waker, so there is none to drop.
+        mem::forget(mem::replace(&mut slot.waker, waker));
+        id
+    }
+
+    /// Puts any operation at the end of the line.
+    #[inline]
+    pub(in crate::queue) fn push(&mut self, operation: Operation, role: BatchRole) -> SlotId {
+        self.slots.push(operation, role)
+    }
+
+    /// Lets an operation run to its end with no future to claim it.
+    pub(in crate::queue) fn abandon(&mut self, id: SlotId) {
+        self.slots[id].abandoned = true;
+    }
+
+    #[inline]
+    pub(in crate::queue) fn has_waiting(&self) -> bool {
+        self.slots.first().is_some()
+    }
+
+    /// Whether building a chain now might give one.
+    #[inline]
+    pub(in crate::queue) fn may_post(&self) -> bool {
+        self.has_waiting() && !self.is_blocked
+    }
+
+    #[inline]
+    pub(in crate::queue) fn has_results(&self) -> bool {
+        !self.results.is_empty()
+    }
+
+    #[inline]
+    pub(in crate::queue) fn is_in_flight(&self) -> bool {
+        self.posted > 0
+    }
+
+    /// Whether each of its operations has ended.
+    #[inline]
+    pub(in crate::queue) fn is_idle(&self) -> bool {
+        self.posted == 0 && !self.has_waiting() && !self.has_results()
+    }
+
+    /// Whether waiting would not make the next chain longer: no reply is due, and no woken task.
+    #[inline]
+    pub(in crate::queue) fn expects_no_company(&self) -> bool {
+        self.posted == 0 && self.wave.has_passed()
+    }
+
+    /// Whether the driver should hold the post back for one more turn, for the sake of the wave.
+    pub(in crate::queue) fn is_worth_a_turn(&mut self) -> bool {
+        self.wave.is_worth_a_turn()
+    }
+
+    pub(in crate::queue) fn block(&mut self) {
+        self.is_blocked = true;
+    }
+
+    pub(in crate::queue) fn unblock(&mut self) {
+        self.is_blocked = false;
+    }
+
+    /// Takes the result of its oldest request.
+    #[inline(always)]
+    pub(super) fn accept(&mut self, slot: SlotId, prior: u64) {
+        self.posted -= 1;
+        self.results.push_back((slot, prior));
+    }
+
+    /// Finishes the operations whose results are here, oldest first, and wakes their tasks. It stops
+    /// early once `deferred` holds [`WORK_LIMIT`] tasks.
+    #[inline]
+    pub(in crate::queue) fn deliver(&mut self, deferred: &mut Deferred) {
+        self.deliver_up_to(WORK_LIMIT, deferred);
+    }
+
+    #[inline(never)]
+    fn deliver_up_to(&mut self, limit: usize, deferred: &mut Deferred) {
+        let (slots, done) = (&mut self.slots, Stage::Done(self.wave.number()));
+        let mut claimable = 0;
+        while deferred.wake_count() < limit
+            && let Some((mut id, prior)) = self.results.pop_front()
+        {
+            while let Some(slot) = slots.get_mut(id) {
+                let next = slot.next;
+                slot.value = slot.value.wrapping_add(prior);
+                slot.stage = done;
+                claimable += 1;
+                if let Some(waker) = slot.waker.take() {
+                    deferred.wake(waker);
+                } else if slot.abandoned {
+                    claimable -= 1;
+                    discard(slots, id, deferred);
+                }
+                id = next;
+            }
+        }
+        if claimable > 0 {
+            self.wave.grow(claimable);
+        }
+    }
+
+    /// Frees the slot of an operation from [`push_bare`](Self::push_bare), if it has succeeded, and
+    /// gives the prior value.
+    #[inline(always)]
+    pub(in crate::queue) fn claim_prior(&mut self, id: SlotId) -> Option<u64> {
+        let slot = &self.slots[id];
+        let (Stage::Done(wave), prior) = (slot.stage, slot.value) else {
+            return None;
+        };
+        self.slots.release_bare(id);
+        self.wave.leave(wave);
+        Some(prior)
+    }
+
+    /// Whether the operation has ended, one way or the other.
+    #[inline]
+    pub(in crate::queue) fn is_finished(&self, id: SlotId) -> bool {
+        matches!(self.slots[id].stage, Stage::Done(_) | Stage::Failed(_))
+    }
+
+    /// Frees the slot of an operation that has ended.
+    #[inline]
+    pub(in crate::queue) fn claim(&mut self, id: SlotId) -> Finished {
+        debug_assert!(self.is_finished(id));
+        if let Stage::Done(wave) = self.slots[id].stage {
+            self.wave.leave(wave);
+        }
+        self.slots.release(id)
+    }
+
+    /// The payloads of the operations that have ended.
+    pub(in crate::queue) fn unclaimed(&mut self) -> impl Iterator<Item = &mut Payload> {
+        let ended = self
+            .slots
+            .iter_mut()
+            .filter(|slot| matches!(slot.stage, Stage::Done(_) | Stage::Failed(_)));
+        ended.map(|slot| &mut slot.payload)
+    }
+
+    /// Makes `waker` the one to wake for `id`. The caller must drop the waker that this returns only
+    /// after it has released the lock.
+    #[must_use]
+    pub(in crate::queue) fn set_waker(&mut self, id: SlotId, waker: &Waker) -> Option<Waker> {
+        match &mut self.slots[id].waker {
+            Some(known) if known.will_wake(waker) => None,
+            place => place.replace(waker.clone()),
+        }
+    }
+
+    /// Fails an operation as not applied, unless it has left the line. Says whether it did.
+    pub(in crate::queue) fn withdraw(&mut self, id: SlotId, deferred: &mut Deferred) -> bool {
+        if self.slots[id].stage != Stage::Waiting {
+            return false;
+        }
+        // The next in line may fit where this one did not.
+        self.is_blocked &= self.slots.first() != Some(id);
+        self.slots.unlink(id);
+        self.fail(id, Outcome::NotApplied, deferred);
+        true
+    }
+
+    /// Lets go of an operation or a batch. It is withdrawn if none of it has been posted, and
+    /// otherwise all of it goes on: a batch is never cut short.
+    pub(in crate::queue) fn cancel(&mut self, ids: &[SlotId], deferred: &mut Deferred) {
+        let is_waiting = |&id| self.slots[id].stage == Stage::Waiting;
+        let withdraw = ids.first().is_some_and(is_waiting);
+        for &id in ids {
+            deferred.discard_waker(self.slots[id].waker.take());
+            if withdraw {
+                self.withdraw(id, deferred);
+            }
+            match self.is_finished(id) {
+                true => deferred.discard(self.claim(id).payload),
+                false => self.abandon(id),
+            }
+        }
+    }
+
+    /// Fails all that has not succeeded. Unless the queue pair is `destroyed`, the memory of posted
+    /// operations is leaked.
+    pub(in crate::queue) fn fail_all(
+        &mut self,
+        send: &SendQueue,
+        destroyed: bool,
+        deferred: &mut Deferred,
+    ) {
+        self.deliver_up_to(usize::MAX, deferred);
+        self.posted = 0;
+        for id in self.slots.clear_line() {
+            let slot = &mut self.slots[id];
+            let outcome = match slot.stage {
+                Stage::Posted(first) if first < send.in_flight.tail() => Outcome::Unknown,
+                // A post that fails takes back the sequence numbers that the device never got.
+                Stage::Posted(_) | Stage::Waiting => Outcome::NotApplied,
+                Stage::Free | Stage::Done(_) | Stage::Failed(_) => continue,
+            };
+            if !destroyed && outcome == Outcome::Unknown {
+                slot.payload.leak();
+            }
+            self.fail(id, outcome, deferred);
+        }
+    }
+
+    fn fail(&mut self, id: SlotId, outcome: Outcome, deferred: &mut Deferred) {
+        let slot = &mut self.slots[id];
+        (slot.stage, slot.next) = (Stage::Failed(outcome), NIL);
+        if slot.abandoned {
+            discard(&mut self.slots, id, deferred);
+        } else if let Some(waker) = slot.waker.take() {
+            deferred.wake(waker);
+        }
+    }
+
+    /// Gives back all its memory, if it holds no operation.
+    pub(in crate::queue) fn trim(&mut self) {
+        if self.slots.are_all_free() {
+            *self = Self::new(self.id);
+        }
+    }
+}
+
+/// Frees a slot that no future will claim.
+#[cold]
+#[inline(never)]
+fn discard(slots: &mut Slots, id: SlotId, deferred: &mut Deferred) {
+    deferred.discard(slots.release(id).payload);
+}

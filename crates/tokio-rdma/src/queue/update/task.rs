@@ -1,0 +1,217 @@
+//! The task that sends a word's groups. It lives for as long as members keep coming.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use tokio_rdma_device::{Opcode, Remote};
+
+use super::backoff::Backoff;
+use super::word::Step;
+use super::{Entry, Table};
+use crate::base::error::{Outcome, explain};
+use crate::queue::cq::spin::step_aside;
+use crate::queue::dispatch::Watcher;
+use crate::queue::self_poll::{Caller, thread_number};
+use crate::queue::send::{LaneId, SlotId, WORK_LIMIT};
+use crate::queue::{Deferred, Queue};
+
+/// The slot of the task's atomic. It is claimed only under the table's lock, so under that lock a
+/// member can withdraw it.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Request {
+    lane: LaneId,
+    slot: SlotId,
+    is_withdrawn: bool,
+}
+
+impl Request {
+    pub(super) fn withdraw(&mut self, queue: &Queue, deferred: &mut Deferred) {
+        let cell = queue.lanes.get(self.lane);
+        self.is_withdrawn |= queue.edit_line(cell, |lane| lane.lane.withdraw(self.slot, deferred));
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Task {
+    queue: Arc<Queue>,
+    key: usize,
+    remote: Remote,
+    backoff: Backoff,
+    deferred: Deferred,
+    has_ended: bool,
+}
+
+impl Task {
+    /// A task for the caller to spawn, if the word has work and no task.
+    pub(super) fn start_if_needed(
+        queue: &Arc<Queue>,
+        table: &mut Table,
+        key: usize,
+        seed: u64,
+    ) -> Option<Self> {
+        let entry = &mut table.entries[key];
+        if entry.has_task || !entry.word.has_work() {
+            return None;
+        }
+        entry.has_task = true;
+        entry.users += 1;
+        table.tasks += 1;
+        Some(Self {
+            queue: Arc::clone(queue),
+            key,
+            remote: entry.remote,
+            backoff: Backoff::new(seed.wrapping_add(table.tasks)),
+            deferred: Deferred::default(),
+            has_ended: false,
+        })
+    }
+
+    pub(super) async fn run(mut self) {
+        loop {
+            let (step, submitted) = self.next_step();
+            if let Some((request, mut caller)) = submitted {
+                let (queue, cell) = (&self.queue, self.queue.lanes.get(request.lane));
+                poll_fn(|cx| {
+                    queue
+                        .poll_finished(cell, request.slot, &mut caller, cx)
+                        .map(drop)
+                })
+                .await;
+                self.conclude(step);
+            }
+            let woken = self.wake_members().await;
+            match step {
+                Step::End => return,
+                _ if self.backoff.pause_is_due() => self.backoff.pause().await,
+                _ => {
+                    step_aside(self.queue.lanes.callers_help && (woken > 0 || step == Step::Yield))
+                        .await
+                }
+            }
+        }
+    }
+
+    /// Decides the next step, and submits its atomic if it has one.
+    fn next_step(&mut self) -> (Step, Option<(Request, Caller)>) {
+        let (queue, remote) = (&*self.queue, self.remote);
+        // Making a lane can spawn a driver, which must not happen under a lock.
+        let cell = queue.lane_of(thread_number);
+        let mut table = queue.updates.lock();
+        let entry = &mut table.entries[self.key];
+        let step = entry.word.step();
+        let opcode = match step {
+            Step::Yield => return (step, None),
+            Step::Load => Opcode::FetchAdd { remote, addend: 0 },
+            Step::Swap { expected, new } => Opcode::CompareSwap {
+                remote,
+                expected,
+                new,
+            },
+            Step::End => {
+                self.has_ended = true;
+                retire(queue, &mut table, self.key, &mut self.deferred);
+                return (step, None);
+            }
+        };
+        let mut lane = cell.lock();
+        if !lane.phase.admits() {
+            drop(lane);
+            entry.word.fail(Outcome::NotApplied, &mut self.deferred);
+            return (step, None);
+        }
+        let request = Request {
+            lane: lane.lane.id(),
+            slot: lane.push_atomic(opcode, None),
+            is_withdrawn: false,
+        };
+        entry.request = Some(request);
+        queue.post(cell, lane, Watcher::Caller);
+        (
+            step,
+            Some((request, Caller::begin(queue.lanes.callers_help))),
+        )
+    }
+
+    /// Claims the result of the step's atomic, and tells the members.
+    fn conclude(&mut self, step: Step) {
+        let (queue, deferred) = (&*self.queue, &mut self.deferred);
+        let entry = &mut queue.updates.lock().entries[self.key];
+        let request = entry.request.take().expect("the step has submitted one");
+        let result = queue
+            .lanes
+            .get(request.lane)
+            .lock()
+            .lane
+            .claim(request.slot)
+            .result;
+        let mut closes_gate = false;
+        match (step, result) {
+            (Step::Swap { expected, .. }, _) if request.is_withdrawn => {
+                entry.word.restart(expected, false, deferred)
+            }
+            (Step::Swap { expected, .. }, Ok(prior)) if prior == expected => {
+                self.backoff.won();
+                entry.word.commit(deferred);
+            }
+            (Step::Swap { .. }, Ok(prior)) => {
+                self.backoff.lost();
+                closes_gate = !self.backoff.pause_is_due();
+                entry.word.restart(prior, true, deferred);
+            }
+            (_, Ok(value)) => entry.word.restart(value, false, deferred),
+            (_, Err(outcome)) => entry.word.fail(outcome, deferred),
+        }
+        set_gate(queue, entry, closes_gate, deferred);
+    }
+
+    /// Says how many it woke.
+    async fn wake_members(&mut self) -> usize {
+        let woken = self.deferred.wake_count();
+        while self.deferred.wake_count() > WORK_LIMIT {
+            self.deferred.wake_some(WORK_LIMIT);
+            step_aside(true).await;
+        }
+        self.deferred.run();
+        woken
+    }
+}
+
+fn set_gate(queue: &Queue, entry: &mut Entry, is_closed: bool, deferred: &mut Deferred) {
+    let closed_gates = &queue.updates.closed_gates;
+    if is_closed && entry.gate.is_none() {
+        entry.gate = Some(Vec::new());
+        closed_gates.fetch_add(1, Ordering::Relaxed);
+    } else if !is_closed && let Some(adds) = entry.gate.take() {
+        adds.into_iter().for_each(|add| deferred.wake(add));
+        closed_gates.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+/// Leaves the word without a task.
+fn retire(queue: &Queue, table: &mut Table, key: usize, deferred: &mut Deferred) {
+    let entry = &mut table.entries[key];
+    set_gate(queue, entry, false, deferred);
+    entry.has_task = false;
+    table.leave(key);
+}
+
+/// A task is dropped before its end only with its runtime, and the connection goes with that.
+impl Drop for Task {
+    fn drop(&mut self) {
+        let (queue, deferred) = (&*self.queue, &mut self.deferred);
+        if !self.has_ended {
+            queue.stop(explain::runtime_gone());
+            let mut table = queue.updates.lock();
+            let entry = &mut table.entries[self.key];
+            if let Some(Request { lane, slot, .. }) = entry.request.take() {
+                queue.edit_line(queue.lanes.get(lane), |lane| {
+                    lane.lane.cancel(&[slot], deferred)
+                });
+            }
+            entry.word.fail(Outcome::Unknown, deferred);
+            retire(queue, &mut table, self.key, deferred);
+        }
+        deferred.run();
+    }
+}

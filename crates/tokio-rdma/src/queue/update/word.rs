@@ -1,0 +1,311 @@
+//! The updates of one word that are under way on a connection, as a state machine without I/O.
+
+use std::mem;
+use std::task::Waker;
+
+use slab::Slab;
+
+use crate::base::error::Outcome;
+use crate::queue::Deferred;
+use crate::queue::send::Wave;
+
+/// An index into a word's members.
+pub(super) type MemberId = usize;
+
+#[derive(Debug)]
+struct Member {
+    stage: Stage,
+    waker: Option<Waker>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Stage {
+    /// It has to run its closure.
+    Computing,
+    /// It waits to learn the word's value.
+    Uninformed,
+    /// Its change is part of the group that is forming, or of the one that has been sent.
+    Forming,
+    Sent,
+    /// Its future has been dropped, after its group was sent.
+    Abandoned,
+    /// It has been woken as part of a wave, to run its closure again. `seen` is a value that the
+    /// word has had since the member began.
+    Restarted {
+        wave: u64,
+        seen: Option<u64>,
+    },
+    Ended {
+        wave: u64,
+        result: Result<(), Outcome>,
+    },
+}
+
+/// What a member does next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Next {
+    /// It runs its closure on `input`, and [joins](Word::join). If the closure would leave `seen`
+    /// as it is, the member can end with that value instead.
+    Compute {
+        input: u64,
+        seen: Option<u64>,
+    },
+    /// It will be woken.
+    Wait,
+    /// Another member has reserved the next place, so this one must yield and ask again.
+    Yield,
+    End(Result<(), Outcome>),
+}
+
+/// What the word's task does next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Step {
+    /// Members have been woken and are still coming back.
+    Yield,
+    Load,
+    Swap {
+        expected: u64,
+        new: u64,
+    },
+    End,
+}
+
+/// The values before and after the group that is forming.
+#[derive(Clone, Copy, Debug)]
+struct Change {
+    expected: u64,
+    new: u64,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Word {
+    members: Slab<Member>,
+    /// It is absent while the word's value is unknown, and then `forming` holds the uninformed.
+    change: Option<Change>,
+    /// The members of the next group, in order. It is built on the success of the sent one.
+    forming: Vec<MemberId>,
+    sent: Vec<MemberId>,
+    /// A member whose closure keeps being overtaken by those of other threads.
+    reserved_by: Option<MemberId>,
+    wave: Wave,
+}
+
+impl Word {
+    pub(super) fn add_member(&mut self) -> MemberId {
+        self.members.insert(Member {
+            stage: Stage::Computing,
+            waker: None,
+        })
+    }
+
+    /// Whether the task has a group to send, or a value to load.
+    pub(super) fn has_work(&self) -> bool {
+        !self.forming.is_empty()
+    }
+
+    /// Takes `value` as the word's, unless a value is known or being loaded.
+    pub(super) fn suggest(&mut self, value: u64) {
+        if self.change.is_none() && self.forming.is_empty() {
+            self.change = Some(Change {
+                expected: value,
+                new: value,
+            });
+        }
+    }
+
+    /// With `reserve`, no other member can join before this one has.
+    #[inline]
+    pub(super) fn next(
+        &mut self,
+        id: MemberId,
+        reserve: bool,
+        waker: &Waker,
+        deferred: &mut Deferred,
+    ) -> Next {
+        let member = &mut self.members[id];
+        let seen = match member.stage {
+            Stage::Ended { result, .. } => return Next::End(result),
+            Stage::Restarted { .. } | Stage::Computing
+                if self.reserved_by.is_some_and(|by| by != id) =>
+            {
+                return Next::Yield;
+            }
+            Stage::Restarted { wave, seen } => {
+                self.wave.leave(wave);
+                member.stage = Stage::Computing;
+                seen
+            }
+            _ => None,
+        };
+        if member.stage == Stage::Computing {
+            if let Some(Change { new: input, .. }) = self.change {
+                self.reserved_by = reserve.then_some(id);
+                return Next::Compute { input, seen };
+            }
+            member.stage = Stage::Uninformed;
+            self.forming.push(id);
+        }
+        if !member
+            .waker
+            .as_ref()
+            .is_some_and(|known| known.will_wake(waker))
+        {
+            deferred.discard_waker(member.waker.replace(waker.clone()));
+        }
+        Next::Wait
+    }
+
+    /// Adds a member's change to the group, unless the group's value is no longer its `input`.
+    #[inline]
+    pub(super) fn join(&mut self, id: MemberId, input: u64, output: u64) {
+        self.reserved_by.take_if(|by| *by == id);
+        if let Some(change) = &mut self.change
+            && change.new == input
+            && self.reserved_by.is_none()
+        {
+            change.new = output;
+            self.members[id].stage = Stage::Forming;
+            self.forming.push(id);
+        }
+    }
+
+    /// Takes a member out. True if its group has been sent, and should be withdrawn if it still can.
+    #[inline]
+    pub(super) fn remove(&mut self, id: MemberId, deferred: &mut Deferred) -> bool {
+        self.reserved_by.take_if(|by| *by == id);
+        let member = &mut self.members[id];
+        if member.waker.is_some() {
+            deferred.discard_waker(member.waker.take());
+        }
+        let stage = mem::replace(&mut member.stage, Stage::Abandoned);
+        match stage {
+            Stage::Sent => return true,
+            // It stays in the list until the value comes, so that leaving takes no search.
+            Stage::Uninformed => {}
+            // The changes after its own were computed from it.
+            Stage::Forming => {
+                self.restart_forming(self.change.map(|change| change.expected), deferred)
+            }
+            Stage::Restarted { wave, .. } | Stage::Ended { wave, .. } => {
+                self.wave.leave(wave);
+                self.members.remove(id);
+            }
+            Stage::Computing | Stage::Abandoned => drop(self.members.remove(id)),
+        }
+        false
+    }
+
+    /// Decides the task's next step. After a `Load` or a `Swap`, it must report what came of it.
+    pub(super) fn step(&mut self) -> Step {
+        debug_assert!(self.sent.is_empty());
+        if self.wave.is_worth_a_turn() {
+            return Step::Yield;
+        }
+        match &mut self.change {
+            // The value would be stale by the time that the next member came.
+            _ if self.forming.is_empty() => {
+                self.change = None;
+                Step::End
+            }
+            None => Step::Load,
+            Some(change) => {
+                mem::swap(&mut self.sent, &mut self.forming);
+                self.sent
+                    .iter()
+                    .for_each(|&id| self.members[id].stage = Stage::Sent);
+                let expected = mem::replace(&mut change.expected, change.new);
+                Step::Swap {
+                    expected,
+                    new: change.new,
+                }
+            }
+        }
+    }
+
+    /// The sent group has taken effect.
+    pub(super) fn commit(&mut self, deferred: &mut Deferred) {
+        let stage = Stage::Ended {
+            wave: self.wave.number(),
+            result: Ok(()),
+        };
+        wake_all(
+            &mut self.sent,
+            stage,
+            &mut self.members,
+            &mut self.wave,
+            deferred,
+        );
+    }
+
+    /// Every member starts again from `value`. If the sent group missed, it `saw` that value.
+    pub(super) fn restart(&mut self, value: u64, saw: bool, deferred: &mut Deferred) {
+        let stage = Stage::Restarted {
+            wave: self.wave.number(),
+            seen: saw.then_some(value),
+        };
+        wake_all(
+            &mut self.sent,
+            stage,
+            &mut self.members,
+            &mut self.wave,
+            deferred,
+        );
+        // These may have begun after the word had that value.
+        self.restart_forming(Some(value), deferred);
+    }
+
+    fn restart_forming(&mut self, value: Option<u64>, deferred: &mut Deferred) {
+        self.change = value.map(|value| Change {
+            expected: value,
+            new: value,
+        });
+        let stage = Stage::Restarted {
+            wave: self.wave.number(),
+            seen: None,
+        };
+        wake_all(
+            &mut self.forming,
+            stage,
+            &mut self.members,
+            &mut self.wave,
+            deferred,
+        );
+    }
+
+    /// Fails the sent group with `outcome`, and the forming one as not applied.
+    pub(super) fn fail(&mut self, outcome: Outcome, deferred: &mut Deferred) {
+        self.change = None;
+        for (group, outcome) in [
+            (&mut self.sent, outcome),
+            (&mut self.forming, Outcome::NotApplied),
+        ] {
+            let stage = Stage::Ended {
+                wave: self.wave.number(),
+                result: Err(outcome),
+            };
+            wake_all(group, stage, &mut self.members, &mut self.wave, deferred);
+        }
+    }
+}
+
+/// Empties `group`, and wakes its members to find `stage`.
+fn wake_all(
+    group: &mut Vec<MemberId>,
+    stage: Stage,
+    members: &mut Slab<Member>,
+    wave: &mut Wave,
+    deferred: &mut Deferred,
+) {
+    for id in group.drain(..) {
+        let member = &mut members[id];
+        if member.stage == Stage::Abandoned {
+            members.remove(id);
+            continue;
+        }
+        member.stage = stage;
+        wave.grow(1);
+        if let Some(waker) = member.waker.take() {
+            deferred.wake(waker);
+        }
+    }
+}
