@@ -1,0 +1,278 @@
+//! Runs one load with the default settings, with its owner in this process, and checks every value.
+
+use std::future::poll_fn;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::Poll;
+use std::time::{Duration, Instant};
+use std::{hint, mem, thread};
+
+use anyhow::{Result, ensure};
+use futures::future::try_join_all;
+use tokio::runtime::Builder;
+use tokio_rdma::names::{Client, Counter, Directory};
+use tokio_rdma::sync::Sequencer;
+use tokio_rdma::{Access, Endpoint, RemoteAtomicU64};
+
+/// How long one run lasts.
+pub const DURATION: Duration = Duration::from_millis(500);
+const WORDS: usize = 64;
+/// The bytes from one word to the next, as in tuned C.
+const STRIDE: usize = 64;
+
+/// Ends the run. It has its cache lines to itself, so reading it costs the tasks next to nothing.
+#[repr(align(128))]
+struct Stop(AtomicBool);
+static STOP: Stop = Stop(AtomicBool::new(false));
+
+#[derive(Clone, Copy)]
+pub enum Scheduler {
+    CurrentThread,
+    TwoWorkers,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Load {
+    Lone,
+    LoneInMain,
+    LoneCounter,
+    LoneAndNeighbour,
+    Spread,
+    /// This many adds in each call, which go round the words.
+    Pipeline(usize),
+    Hot,
+    HotWithWork,
+    Counter,
+    Strict,
+    Leased,
+    FetchUpdate,
+    FetchMax,
+    /// No operation at all, which shows what the scheduler leaves for the library on this CPU.
+    TokioAlone,
+}
+
+impl Load {
+    pub fn reports_fairness(self) -> bool {
+        matches!(self, Self::FetchUpdate | Self::FetchMax)
+    }
+
+    pub fn has_neighbour(self) -> bool {
+        self == Self::LoneAndNeighbour
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Sample {
+    pub rate: f64,
+    /// The operations of the slowest task, as a share of the mean.
+    pub slowest_share: f64,
+    /// The median and the 99th percentile of the neighbour's waits, in microseconds.
+    pub delay: [f64; 2],
+}
+
+/// The values that each task got, in its own order.
+type Values = Vec<Vec<u64>>;
+
+/// Repeats `$operation` until the run ends, and gives its values.
+macro_rules! repeat {
+    ($operation:expr) => {
+        async move {
+            let mut values = Vec::new();
+            while !STOP.0.load(Ordering::Relaxed) {
+                values.push($operation);
+            }
+            anyhow::Ok(values)
+        }
+    };
+}
+
+/// Spawns `$count` tasks that repeat `$operation`, each with its own clone of `$handle`.
+macro_rules! tasks {
+    ($count:expr, $handle:ident => $operation:expr) => {
+        spawn_all((0..$count).map(|_| {
+            let $handle = $handle.clone();
+            repeat!($operation)
+        }))
+        .await?
+    };
+}
+
+pub fn run(load: Load, scheduler: Scheduler) -> Result<Sample> {
+    let mut builder = match scheduler {
+        Scheduler::CurrentThread => Builder::new_current_thread(),
+        Scheduler::TwoWorkers => Builder::new_multi_thread(),
+    };
+    let runtime = builder.worker_threads(2).enable_all().build()?;
+    runtime.block_on(measure(load))
+}
+
+async fn measure(load: Load) -> Result<Sample> {
+    let endpoint = Endpoint::new()?;
+    let is_model = endpoint
+        .devices()
+        .iter()
+        .all(|card| card.name() == "model0");
+    ensure!(is_model, "run this under `benches/model-card/run`");
+    let words = connect(&endpoint).await?;
+    let counter = open_counter(&endpoint).await?;
+    let strict = Sequencer::strict(counter.clone()).await?;
+    let leased = Sequencer::leased(counter.clone(), 1024).await?;
+    let word = words[0].clone();
+
+    STOP.0.store(false, Ordering::Relaxed);
+    let timer = thread::spawn(|| {
+        thread::sleep(DURATION);
+        STOP.0.store(true, Ordering::Relaxed);
+    });
+    let began = Instant::now();
+    let neighbour = load.has_neighbour().then(|| tokio::spawn(time_turns()));
+    let values = match load {
+        Load::Lone | Load::LoneAndNeighbour => tasks!(1, word => word.fetch_add(1).await?),
+        Load::LoneInMain => vec![repeat!(word.fetch_add(1).await?).await?],
+        Load::LoneCounter => tasks!(1, counter => counter.fetch_add(1).await?),
+        Load::Spread => {
+            let words = words.iter().cloned();
+            spawn_all(words.map(|word| repeat!(word.fetch_add(1).await?))).await?
+        }
+        Load::Pipeline(len) => tokio::spawn(pipelines(words.clone(), len)).await??,
+        Load::Hot => tasks!(256, word => word.fetch_add(1).await?),
+        Load::HotWithWork => tasks!(256, word => word.fetch_add(work()).await?),
+        Load::Counter => tasks!(256, counter => counter.fetch_add(1).await?),
+        Load::Strict => tasks!(256, strict => strict.next_id().await?),
+        Load::Leased => tasks!(256, leased => leased.next_id().await?),
+        Load::FetchUpdate => {
+            tasks!(64, word => word.fetch_update(|n| Some(n + 1)).await?.unwrap_or(u64::MAX))
+        }
+        Load::FetchMax => spawn_all((0..64).map(|_| raise(word.clone()))).await?,
+        Load::TokioAlone => spawn_all((0..256).map(|_| repeat!(wake_self().await))).await?,
+    };
+    let seconds = began.elapsed().as_secs_f64();
+    timer.join().expect("it only sleeps");
+
+    check(load, &values, &words).await?;
+    let count = values.iter().map(Vec::len).sum::<usize>() as f64;
+    let fewest = values.iter().map(Vec::len).min().unwrap_or(0);
+    Ok(Sample {
+        rate: count / seconds,
+        slowest_share: (fewest * values.len()) as f64 / count,
+        delay: match neighbour {
+            Some(neighbour) => neighbour.await?,
+            None => [0.0; 2],
+        },
+    })
+}
+
+async fn connect(endpoint: &Endpoint) -> Result<Vec<RemoteAtomicU64>> {
+    let region = endpoint.share(WORDS * STRIDE, Access::ATOMIC)?;
+    let owner = benches::offer(endpoint, region).await?;
+    let region = endpoint.connect(owner).await?.offered_region()?;
+    let words = (0..WORDS).map(|index| region.atomic_u64(index * STRIDE));
+    Ok(words.collect::<Result<_, _>>()?)
+}
+
+async fn open_counter(endpoint: &Endpoint) -> Result<Counter> {
+    let directory = Directory::new(endpoint)?;
+    directory.publish_counter("n", 0).await?;
+    let listener = endpoint.listen((endpoint.local_ip()?, 0)).await?;
+    let owner = listener.local_addr();
+    tokio::spawn(directory.serve(listener));
+    let client = Client::connect(endpoint, owner).await?;
+    Ok(client.open_counter("n").await?)
+}
+
+async fn spawn_all<F>(tasks: impl Iterator<Item = F>) -> Result<Values>
+where
+    F: Future<Output = Result<Vec<u64>>> + Send + 'static,
+{
+    let finished = try_join_all(tasks.map(tokio::spawn)).await?;
+    finished.into_iter().collect()
+}
+
+/// Gives the prior values of each word.
+async fn pipelines(words: Vec<RemoteAtomicU64>, len: usize) -> Result<Values> {
+    let mut values = vec![Vec::new(); WORDS];
+    let mut pipeline = words[0].connection().pipeline();
+    while !STOP.0.load(Ordering::Relaxed) {
+        for word in words.iter().cycle().take(len) {
+            pipeline.fetch_add(word, 1);
+        }
+        for (index, result) in pipeline.run().await.into_iter().enumerate() {
+            values[index % WORDS].extend(result?.prior());
+        }
+    }
+    Ok(values)
+}
+
+/// Offers values that keep ahead of the other tasks', so that most calls have to change the word.
+async fn raise(word: RemoteAtomicU64) -> Result<Vec<u64>> {
+    let began = Instant::now();
+    let mut offered = 0;
+    repeat!({
+        let earlier = mem::replace(&mut offered, began.elapsed().as_nanos() as u64);
+        let prior = word.fetch_max(offered).await?;
+        ensure!(prior >= earlier, "{prior} is below an earlier maximum");
+        prior
+    })
+    .await
+}
+
+/// Spins for a microsecond, and gives the addend.
+fn work() -> u64 {
+    let began = Instant::now();
+    while began.elapsed() < Duration::from_micros(1) {
+        hint::spin_loop();
+    }
+    1
+}
+
+/// Goes to the back of the run queue, which is the least that awaiting anything costs.
+async fn wake_self() -> u64 {
+    let mut is_first = true;
+    poll_fn(|cx| match mem::take(&mut is_first) {
+        true => {
+            cx.waker().wake_by_ref();
+            Poll::Pending
+        }
+        false => Poll::Ready(0),
+    })
+    .await
+}
+
+/// A task that is always ready to run, and notes how long it waits for each turn.
+async fn time_turns() -> [f64; 2] {
+    let mut waits = Vec::new();
+    while !STOP.0.load(Ordering::Relaxed) || waits.is_empty() {
+        let began = Instant::now();
+        tokio::task::yield_now().await;
+        waits.push(began.elapsed());
+    }
+    waits.sort_unstable();
+    [50, 99].map(|percent| waits[waits.len() * percent / 100].as_secs_f64() * 1e6)
+}
+
+async fn check(load: Load, values: &Values, words: &[RemoteAtomicU64]) -> Result<()> {
+    let rises = values.iter().all(|values| values.is_sorted());
+    ensure!(rises, "the values of one task went down");
+    match load {
+        Load::TokioAlone => {}
+        Load::FetchMax => {
+            let last = words[0].load().await?;
+            let is_bounded = values.iter().flatten().all(|&prior| prior <= last);
+            ensure!(is_bounded, "a prior value is above the last maximum");
+        }
+        Load::Spread | Load::Pipeline(_) => {
+            for (values, word) in values.iter().zip(words) {
+                let is_exact = values.iter().copied().eq(0..word.load().await?);
+                ensure!(is_exact, "an add to {word:?} was lost or repeated");
+            }
+        }
+        _ => {
+            let mut is_seen = vec![false; values.iter().map(Vec::len).sum()];
+            for &value in values.iter().flatten() {
+                let place = is_seen.get_mut(value as usize);
+                let is_new = place.is_some_and(|is_seen| !mem::replace(is_seen, true));
+                ensure!(is_new, "the value {value} is out of range, or came twice");
+            }
+        }
+    }
+    Ok(())
+}
