@@ -29,9 +29,13 @@ pub fn counter(text: &str) -> Result<(String, u64), String> {
 
 /// Such as `10s`, `1.5s` or `500ms`, and more than nothing.
 pub fn duration(text: &str) -> Result<Duration, String> {
-    match humantime::parse_duration(text) {
-        Ok(Duration::ZERO) => Err("it must be longer than 0".into()),
-        Ok(duration) => Ok(duration),
-        Err(error) => Err(format!("write it like 10s or 500ms: {error}")),
+    match duration_or_zero(text)? {
+        Duration::ZERO => Err("it must be longer than 0".into()),
+        duration => Ok(duration),
     }
+}
+
+/// Such as `10s`, `500ms` or `0`.
+pub fn duration_or_zero(text: &str) -> Result<Duration, String> {
+    humantime::parse_duration(text).map_err(|error| format!("write it like 10s or 500ms: {error}"))
 }

@@ -1,7 +1,7 @@
 //! The process between the lease's holder and the command.
 //!
-//! It reads orders from a pipe, a byte each: a signal to pass on, or a sign that the lease still
-//! runs. When the pipe closes or falls silent, it kills the command and all that descends from it.
+//! It reads orders from a pipe, a byte each: a signal to pass on, or how much longer the command may
+//! run. When the pipe closes or that time is up, it kills the command and all that descends from it.
 //! All three stay in one process group, so the command has the terminal as it would under flock(1).
 
 use std::ffi::OsString;
@@ -19,18 +19,25 @@ use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 use tokio::process::{Child, Command};
 use tokio::time::{Instant, timeout_at};
+use tokio_rdma::sync::MutexGuard;
 
 use super::family;
 use crate::exit::{Context, Failure, Status};
 use crate::signals::{self, Signals};
 
 pub const SUBCOMMAND: &str = "__keep";
-const STILL_HELD: u8 = 0;
+/// Orders from here up say how much of the lease is left, in steps of 1/[`STEPS`] of it.
+const TIME_LEFT: u8 = 128;
+const STEPS: u32 = 120;
+/// The most steps that one order allows. A lease is renewed when this much is left.
+const MOST_STEPS: u32 = STEPS * 2 / 3;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
     orders: RawFd,
-    patience_ms: u32,
+    lease_ms: u32,
+    /// The steps of the lease that the command may run before the first order.
+    steps: u8,
     #[arg(last = true, required = true)]
     command: Vec<OsString>,
 }
@@ -40,11 +47,21 @@ pub struct Args {
 pub struct Keeper {
     process: Child,
     orders: PipeWriter,
+    lease: Duration,
+}
+
+fn steps_left(guard: &MutexGuard, lease: Duration) -> u8 {
+    let steps = guard.time_left().div_duration_f64(lease / STEPS);
+    steps.min(MOST_STEPS.into()) as u8
 }
 
 impl Keeper {
-    /// Runs `command`, for as long as no more than `patience` passes between reassurances.
-    pub fn start(command: &[OsString], token: u64, patience: Duration) -> Result<Self, Failure> {
+    /// Runs `command`, for as long as it is [reassured](Self::reassure) that `guard` holds its lease.
+    pub fn start(
+        command: &[OsString],
+        guard: &MutexGuard,
+        lease: Duration,
+    ) -> Result<Self, Failure> {
         family::adopt_orphans()?;
         // If our parent has left it ignored, the kernel would throw the keeper's status away.
         Signals::catch([Signal::CHILD])?;
@@ -56,17 +73,25 @@ impl Keeper {
             let process = Command::new("/proc/self/exe")
                 .arg0("lease-keeper")
                 .args([SUBCOMMAND, &reader.as_raw_fd().to_string()])
-                .args([&patience.as_millis().to_string(), "--"])
+                .arg(lease.as_millis().to_string())
+                .args([&steps_left(guard, lease).to_string(), "--"])
                 .args(command)
-                .env("TOKIO_RDMA_FENCING_TOKEN", token.to_string())
+                .env(
+                    "TOKIO_RDMA_FENCING_TOKEN",
+                    guard.fencing_token().to_string(),
+                )
                 .spawn()?;
-            io::Result::Ok(Self { process, orders })
+            io::Result::Ok(Self {
+                process,
+                orders,
+                lease,
+            })
         };
         start().context("cannot start a process from /proc/self/exe")
     }
 
-    pub fn reassure(&mut self) {
-        self.order(STILL_HELD);
+    pub fn reassure(&mut self, guard: &MutexGuard) {
+        self.order(TIME_LEFT + steps_left(guard, self.lease));
     }
 
     pub fn forward(&mut self, signal: Signal) {
@@ -88,6 +113,7 @@ impl Keeper {
         let Self {
             mut process,
             orders,
+            ..
         } = self;
         drop(orders);
         let status = process.wait().await;
@@ -114,8 +140,8 @@ impl Keeper {
 pub async fn run(args: Args) -> Result<Status, Failure> {
     let watch = Watch::new(args.orders).map_err(|failure| failure.with_status(Status::NOT_RUN))?;
     let command = spawn(&args.command)?;
-    let patience = Duration::from_millis(args.patience_ms.into());
-    let ended = watch.until_end(command, patience).await;
+    let step = Duration::from_millis(args.lease_ms.into()) / STEPS;
+    let ended = watch.until_end(command, step, args.steps).await;
     // A command that exits may mean to leave a daemon. One that is killed has left half-done work.
     if !ended.as_ref().is_ok_and(|status| status.code().is_some()) {
         family::kill_all().await;
@@ -164,8 +190,14 @@ impl Watch {
     }
 
     /// How the command ended. If this fails, it must be stopped.
-    async fn until_end(mut self, command: Pid, patience: Duration) -> Result<ExitStatus, Failure> {
-        let mut deadline = Instant::now() + patience;
+    async fn until_end(
+        mut self,
+        command: Pid,
+        step: Duration,
+        steps: u8,
+    ) -> Result<ExitStatus, Failure> {
+        let after = |steps: u8| Instant::now() + step * steps.into();
+        let mut deadline = after(steps);
         loop {
             // Adopted orphans are reaped here too.
             while let Ok(Some((pid, status))) = process::wait(WaitOptions::NOHANG) {
@@ -178,14 +210,12 @@ impl Watch {
                 order = timeout_at(deadline, self.orders.read_u8()) => order,
             };
             match order {
-                Ok(Ok(STILL_HELD)) => deadline = Instant::now() + patience,
+                Ok(Ok(order @ TIME_LEFT..)) => deadline = after(order - TIME_LEFT),
                 Ok(Ok(signal)) => self.pass_on(signal.into(), command),
                 Ok(Err(_closed)) => return Err(Failure::silent(Status::LEASE_LOST)),
                 Err(_) => {
-                    let message = format!(
-                        "the lease may be lost, since its holder has been paused for {patience:?}; \
-                         the command was stopped"
-                    );
+                    let message = "the lease may be lost, since its holder has been paused or cannot \
+                                   reach the owner; the command was stopped";
                     return Err(Failure::new(message).with_status(Status::LEASE_LOST));
                 }
             }

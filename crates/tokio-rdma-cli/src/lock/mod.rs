@@ -5,19 +5,21 @@
 
 mod family;
 pub mod keeper;
+mod owner;
 
 use std::ffi::OsString;
+use std::pin::pin;
 use std::time::Duration;
 
-use tokio::time::{MissedTickBehavior, interval};
-use tokio_rdma::names::Client;
+use tokio::time::{Instant, MissedTickBehavior, interval, timeout};
 use tokio_rdma::sync::MutexGuard;
 use tokio_rdma::{ErrorKind, Fabric};
 
 use self::keeper::Keeper;
+use self::owner::Owner;
 use crate::exit::{Failure, Status};
 use crate::signals::{self, Signals};
-use crate::{fabric, output, parse};
+use crate::{output, parse};
 
 const STATUSES: &str = "\
 The command gets TOKIO_RDMA_FENCING_TOKEN, a number that rises with each grant. If the lease is lost,
@@ -29,6 +31,8 @@ Exit status: that of the command, or 128+N if signal N ended it, or
 
 /// How often in one lease the keeper is told that it still runs.
 const BEATS_PER_LEASE: u32 = 20;
+/// The least time for connecting and a first try, so that no `--timeout` is too short for a free lock.
+const FIRST_TRY: Duration = Duration::from_secs(3);
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = STATUSES)]
@@ -40,6 +44,12 @@ pub struct Args {
     /// How long others wait if this process dies, from 100ms to 1h. It is renewed while the command runs
     #[arg(long, default_value = "10s", value_parser = parse::duration)]
     lease: Duration,
+    /// Exit with 125 if the lock has not been granted by then. 0 is like --nonblock
+    #[arg(long, short = 'w', value_name = "DURATION", value_parser = parse::duration_or_zero)]
+    timeout: Option<Duration>,
+    /// Exit with 125 if another client holds the lock or waits for it
+    #[arg(long, short, conflicts_with = "timeout")]
+    nonblock: bool,
     /// The program and its arguments, which no shell sees
     #[arg(last = true, required = true)]
     command: Vec<OsString>,
@@ -48,20 +58,86 @@ pub struct Args {
 pub async fn run(fabric: Fabric, args: Args) -> Result<Status, Failure> {
     let not_run = |failure: Failure| failure.with_status(Status::NOT_RUN);
     let mut signals = Signals::catch(signals::forwarded()).map_err(not_run)?;
-    let (client, guard) = tokio::select! {
+    let mut connected = None;
+    let acquired = tokio::select! {
         biased;
-        acquired = acquire(fabric, &args) => acquired.map_err(not_run)?,
-        signal = signals.next() => return Ok(Status::of_signal(signal.as_raw())),
+        acquired = acquire(fabric, &args, &mut connected) => acquired.map_err(not_run),
+        signal = signals.next() => Err(Failure::silent(Status::of_signal(signal.as_raw()))),
     };
+    let status = match acquired {
+        Ok((owner, guard)) => run_holding(guard, owner, &args, &mut signals).await,
+        Err(failure) => Err(failure),
+    };
+    if let Some(owner) = connected {
+        owner.leave().await;
+    }
+    status
+}
 
-    // The lease is renewed each time that a third of it has passed, so this much is always left.
-    let patience = args.lease * 2 / 3;
-    let ended = match Keeper::start(&args.command, guard.fencing_token(), patience) {
-        Ok(keeper) => supervise(keeper, &guard, args.lease, &mut signals).await,
-        Err(failure) => Err(not_run(failure)),
+/// Connects and takes the lock. The connection is left in `connected` even if this is dropped.
+async fn acquire<'a>(
+    fabric: Fabric,
+    args: &Args,
+    connected: &'a mut Option<Owner>,
+) -> Result<(&'a Owner, MutexGuard), Failure> {
+    let (started, name) = (Instant::now(), &args.name);
+    let limit = if args.nonblock {
+        Some(Duration::ZERO)
+    } else {
+        args.timeout
     };
-    let released = guard.unlock().await;
-    let _ = client.close().await;
+    let first_try = async {
+        let owner = &*connected.insert(Owner::connect(fabric, &args.addr).await?);
+        let lock = owner.client.open_lock(name).await?.with_lease(args.lease)?;
+        let guard = match limit {
+            Some(_) => lock.try_lock().await?,
+            None => None,
+        };
+        Ok::<_, Failure>((owner, lock, guard))
+    };
+    let patience = limit.map_or(Duration::MAX, |limit| limit.max(FIRST_TRY));
+    let (owner, lock, guard) = timeout(patience, first_try).await.map_err(|_| {
+        let addr = &args.addr;
+        Failure::new(format_args!(
+            "the owner at {addr} has not answered in {patience:?}"
+        ))
+    })??;
+    let left = limit.map_or(Duration::MAX, |limit| {
+        limit.saturating_sub(started.elapsed())
+    });
+    let busy = || match limit.filter(|limit| !limit.is_zero()) {
+        Some(limit) => Failure::new(format_args!(
+            "the lock {name:?} is still busy after {limit:?}"
+        )),
+        None => Failure::new(format_args!("the lock {name:?} is busy")),
+    };
+    if guard.is_some() || left.is_zero() {
+        return Ok((owner, guard.ok_or_else(busy)?));
+    }
+    tokio::select! {
+        biased;
+        granted = timeout(left, lock.lock()) => Ok((owner, granted.map_err(|_| busy())??)),
+        gone = owner.gone() => Err(Failure::new(gone)),
+    }
+}
+
+/// Runs the command, and releases the lock.
+async fn run_holding(
+    guard: MutexGuard,
+    owner: &Owner,
+    args: &Args,
+    signals: &mut Signals,
+) -> Result<Status, Failure> {
+    let keeper = Keeper::start(&args.command, &guard, args.lease);
+    let ended = match keeper {
+        Ok(keeper) => supervise(keeper, &guard, owner, args.lease, signals).await,
+        Err(failure) => Err(failure.with_status(Status::NOT_RUN)),
+    };
+    let released = tokio::select! {
+        biased;
+        released = guard.unlock() => released,
+        gone = owner.gone() => Err(gone),
+    };
     let status = ended?;
     match released {
         Ok(()) => {}
@@ -76,33 +152,28 @@ pub async fn run(fabric: Fabric, args: Args) -> Result<Status, Failure> {
     Ok(status)
 }
 
-async fn acquire(fabric: Fabric, args: &Args) -> Result<(Client, MutexGuard), Failure> {
-    // It does not reconnect: an owner that has restarted grants the lock anew, without waiting.
-    let client = fabric::client(fabric, &args.addr).await?;
-    let lock = client.open_lock(&args.name).await?.with_lease(args.lease)?;
-    Ok((client, lock.lock().await?))
-}
-
 /// Returns only when the command has ended.
 async fn supervise(
     mut keeper: Keeper,
     guard: &MutexGuard,
+    owner: &Owner,
     lease: Duration,
     signals: &mut Signals,
 ) -> Result<Status, Failure> {
     let mut beats = interval(lease / BEATS_PER_LEASE);
     beats.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    loop {
+    let (mut lost, mut owner_gone) = (pin!(guard.lost()), pin!(owner.gone()));
+    let why = loop {
         tokio::select! {
             biased;
-            loss = guard.lost() => {
-                keeper.stop_command().await;
-                let message = format!("{loss}; the command was stopped");
-                return Err(Failure::new(message).with_status(Status::LEASE_LOST));
-            }
+            loss = &mut lost => break loss,
+            gone = &mut owner_gone => break gone.context("the lease is lost"),
             () = keeper.ended() => return Ok(keeper.finish().await),
             signal = signals.next() => keeper.forward(signal),
-            _ = beats.tick() => keeper.reassure(),
+            _ = beats.tick() => keeper.reassure(guard),
         }
-    }
+    };
+    keeper.stop_command().await;
+    let message = format!("{why}; the command was stopped");
+    Err(Failure::new(message).with_status(Status::LEASE_LOST))
 }

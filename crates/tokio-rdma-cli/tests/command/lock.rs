@@ -8,9 +8,11 @@ use std::net::SocketAddr;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::Command;
+use std::time::Instant;
 use std::{array, fs};
 
 use test_support::{Process, command};
+use tokio_rdma::{Descriptor, Options};
 
 use crate::rig::*;
 
@@ -209,4 +211,57 @@ fn four_processes_count_exactly_after_a_holder_was_killed() {
     let tokens = format!("{dead_token}\n{}", read("tokens"));
     let tokens: Vec<u64> = tokens.lines().map(|line| line.parse().unwrap()).collect();
     assert!(tokens.is_sorted_by(|a, b| a < b), "{tokens:?}");
+}
+
+#[test]
+fn a_busy_lock_ends_a_wait_that_has_a_limit_and_a_free_one_is_taken() {
+    let (_server, addr) = serve("--lock job");
+    let (holder, _) = hold(addr, "1h", "echo; exec sleep 999");
+    for limit in ["--nonblock", "--timeout 0", "--timeout 4s"] {
+        let ended = run(&format!("lock {addr} job --lease 1h {limit} -- echo ran"));
+        assert_exit(&ended, 125, "busy");
+        assert!(ended.lines.is_empty(), "{ended:?}");
+    }
+    holder.terminate();
+    // This one waits until the last of those has been passed over.
+    for limit in ["--timeout 1h", "-n", "-w 1ms"] {
+        let ended = run(&format!("lock {addr} job {limit} -- echo ran"));
+        assert_eq!(ended.success(), ["ran"]);
+    }
+    let ended = run(&format!("lock {addr} job -n -w 1s -- true"));
+    assert_exit(&ended, 2, "cannot be used with");
+}
+
+#[test]
+fn waiters_that_are_interrupted_do_not_hold_a_free_lock_up() {
+    let (_server, addr) = serve("--lock job");
+    let (holder, _) = hold(addr, "1h", "echo; exec sleep 999");
+    let options = Options::new().private_data(b"RDMANAME\0\x01\0\x01");
+    let tickets = RUNTIME.block_on(async {
+        let options = options.receive_pool(2, 4096);
+        let owner = endpoint().connect_with(addr, &options).await?;
+        owner.send_slice(b"\x01\x02\0\0\0\0\0\0\0\0\x03job").await?;
+        let tickets = Descriptor::from_bytes(&owner.recv().await?[11..])?;
+        owner.remote_region(tickets)?.atomic_u64(0)
+    });
+    let tickets = tickets.unwrap();
+    let next_ticket = || RUNTIME.block_on(tickets.load()).unwrap();
+    for (signal, status) in [
+        (libc::SIGINT, 130),
+        (libc::SIGTERM, 143),
+        (libc::SIGHUP, 129),
+    ] {
+        let (before, since) = (next_ticket(), Instant::now());
+        let waiter = Process::spawn(locked(addr, "1h", "echo ran"));
+        while next_ticket() == before {
+            assert!(
+                since.elapsed() < test_support::PATIENCE,
+                "it takes no ticket"
+            );
+        }
+        waiter.signal(signal);
+        assert_exit(&waiter.wait(), status, "");
+    }
+    holder.terminate();
+    next_token(addr);
 }

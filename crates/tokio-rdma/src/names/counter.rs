@@ -1,16 +1,22 @@
 //! A named word.
 
 use std::fmt;
+use std::ops::Deref;
 use std::sync::Arc;
 
-use super::handle::{Binding, Handle, attempt};
+use super::binding::Binding;
+use super::handle::{Handle, attempt};
+use super::object::{Contents, Part};
+use super::{Client, Directory, Kind};
 use crate::api::remote::RemoteAtomicU64;
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
+use crate::base::mutex::Mutex;
 
 /// A named `u64` in the owner's memory, with the methods and guarantees of [`RemoteAtomicU64`].
 ///
 /// Clones are the same handle. It keeps working when its client
-/// [reconnects](super::ClientBuilder::reconnect).
+/// [reconnects](super::ClientBuilder::reconnect). Give each task a clone of its own: tasks that
+/// share one by reference contend for a mutex once the client has reconnected.
 ///
 /// ```
 #[doc = doc_directory!()]
@@ -27,37 +33,70 @@ use crate::base::error::Result;
 ///
 /// Dropping the future of any method is safe. An operation that has not been posted yet is
 /// withdrawn; one that has is applied, and its result is lost.
-#[derive(Clone)]
 pub struct Counter {
+    /// The word on the connection that was in use when this clone was made. It is never replaced,
+    /// so an operation can borrow it with no lock and no count of references.
+    first: Arc<BoundWord>,
+    /// The word on the latest connection, once the first has been replaced.
+    later: Mutex<Option<Arc<BoundWord>>>,
+}
+
+/// A word on one connection. It is aligned so that it shares no cache line with its `Arc`'s counts.
+#[repr(align(128))]
+pub(crate) struct BoundWord {
+    pub(crate) remote: RemoteAtomicU64,
+    binding: Arc<Binding>,
     handle: Arc<Handle>,
     part: usize,
     offset: usize,
 }
 
-/// Calls a method of the word.
+/// The word that one operation uses.
+pub(crate) enum WordRef<'a> {
+    First(&'a BoundWord),
+    Later(Arc<BoundWord>),
+}
+
+/// Calls a method of the remote word.
 macro_rules! forward {
     ($self:ident.$method:ident($($argument:expr),*)) => {
-        attempt!($self.handle, |binding| $self.word(&binding)?.$method($($argument),*).await)
+        attempt!($self, |word| word.remote.$method($($argument),*).await)
     };
 }
 
+impl Directory {
+    /// Publishes a counter that starts at `initial`. See [cancel safety](Self#cancel-safety).
+    pub async fn publish_counter(&self, name: &str, initial: u64) -> Result<()> {
+        self.check_room(name)?;
+        let contents = Contents {
+            kind: Kind::Counter,
+            parts: vec![Part::Word(self.0.words.take(initial).await?)],
+            service: None,
+        };
+        self.0.table.lock().insert(name, contents)
+    }
+
+    /// The owner's own handle to a counter. See [cancel safety](Self#cancel-safety).
+    ///
+    /// It works through the device, as [`SharedRegion::atomic_u64`](crate::SharedRegion::atomic_u64)
+    /// does, and so is atomic with what clients do. If that connection ends, the next operation makes
+    /// a new one. On a host with several devices, listen first: that picks the device.
+    pub async fn open_counter(&self, name: &str) -> Result<Counter> {
+        Counter::new(&self.open(name, Kind::Counter).await?, 0, 0)
+    }
+}
+
+impl Client {
+    /// Opens the counter called `name`. See [cancel safety](Self#cancel-safety).
+    pub async fn open_counter(&self, name: &str) -> Result<Counter> {
+        Counter::new(&self.open(name, Kind::Counter).await?, 0, 0)
+    }
+}
+
 impl Counter {
-    pub(super) fn new(handle: Arc<Handle>, part: usize, offset: usize) -> Self {
-        Self {
-            handle,
-            part,
-            offset,
-        }
-    }
-
-    #[inline]
-    fn word(&self, binding: &Binding) -> Result<RemoteAtomicU64> {
-        binding.parts[self.part].atomic_u64(self.offset)
-    }
-
     /// The name that it was opened by.
     pub fn name(&self) -> &str {
-        &self.handle.name
+        &self.first.handle.name
     }
 
     /// Adds `value`, and returns the value from *before* the add.
@@ -135,31 +174,91 @@ impl Counter {
     pub async fn fetch_min(&self, value: u64) -> Result<u64> {
         forward!(self.fetch_min(value))
     }
+}
 
-    /// Fails if the object is known to be gone.
-    pub(crate) fn check(&self) -> Result<()> {
-        self.handle.check()
+impl Counter {
+    /// The word at `offset` in one of the parts of an object.
+    pub(crate) fn new(handle: &Arc<Handle>, part: usize, offset: usize) -> Result<Self> {
+        Ok(Self {
+            first: BoundWord::new(handle, part, offset)?,
+            later: Mutex::new(None),
+        })
     }
 
-    /// Whether the end of its connection is not the end of the handle.
-    pub(crate) fn reconnects(&self) -> bool {
-        self.handle.reconnects()
+    pub(crate) fn handle(&self) -> &Arc<Handle> {
+        &self.first.handle
     }
 
-    pub(crate) fn is_stranded(&self) -> bool {
-        self.handle.is_stranded()
-    }
-
-    /// Waits until the object is withdrawn or the connection in use ends.
-    pub(crate) async fn interrupted(&self) {
-        if let Ok(binding) = self.handle.binding() {
-            binding.fate.wait().await;
+    /// The word for an operation to keep until it is done. Its connection may have ended.
+    #[inline]
+    pub(crate) fn bound(&self) -> Result<WordRef<'_>> {
+        match self.first.binding.is_current() {
+            true => Ok(WordRef::First(&self.first)),
+            false => self.later().map(WordRef::Later),
         }
+    }
+
+    fn later(&self) -> Result<Arc<BoundWord>> {
+        let mut later = self.later.lock();
+        if let Some(word) = later.as_ref().filter(|word| word.binding.is_current()) {
+            return Ok(Arc::clone(word));
+        }
+        let word = BoundWord::new(&self.first.handle, self.first.part, self.first.offset)?;
+        Ok(Arc::clone(later.insert(word)))
+    }
+
+    /// The word on which to try again what failed on `failed`, if that is safe and of any use.
+    pub(crate) async fn recover(&self, failed: &BoundWord, error: Error) -> Result<WordRef<'_>> {
+        self.handle().recover(&failed.binding, error).await?;
+        self.later().map(WordRef::Later)
+    }
+
+    /// Fails if the object is known to be gone. It is as cheap as [`bound`](Self::bound).
+    #[inline]
+    pub(crate) fn check(&self) -> Result<()> {
+        self.bound()?;
+        self.handle().check_owner()
+    }
+}
+
+impl BoundWord {
+    fn new(handle: &Arc<Handle>, part: usize, offset: usize) -> Result<Arc<Self>> {
+        let binding = handle.bound()?;
+        Ok(Arc::new(Self {
+            remote: binding.parts[part].atomic_u64(offset)?,
+            binding,
+            handle: Arc::clone(handle),
+            part,
+            offset,
+        }))
+    }
+}
+
+impl Deref for WordRef<'_> {
+    type Target = BoundWord;
+
+    #[inline]
+    fn deref(&self) -> &BoundWord {
+        match self {
+            Self::First(word) => word,
+            Self::Later(word) => word,
+        }
+    }
+}
+
+impl Clone for Counter {
+    fn clone(&self) -> Self {
+        let first = match self.bound() {
+            Ok(WordRef::Later(word)) => word,
+            Ok(WordRef::First(_)) | Err(_) => Arc::clone(&self.first),
+        };
+        let later = Mutex::new(None);
+        Self { first, later }
     }
 }
 
 impl fmt::Debug for Counter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Counter({:?})", self.handle)
+        write!(f, "Counter({:?})", self.handle())
     }
 }

@@ -1,36 +1,33 @@
 //! The owner's side.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 use std::{fmt, mem};
 
-use futures::future::try_join_all;
 use tokio::sync::mpsc;
-use tokio::time::timeout;
 
-use super::handle::{Binding, Fate, Handle, Hold, OpenLocks};
-use super::object::{Body, Notice, Object, Table};
+use super::binding::Binding;
+use super::generations::Generations;
+use super::handle::{Handle, Opener};
+use super::object::{Notice, Table};
+use super::warnings::Warning;
 use super::wire::Incarnation;
-use super::words::{Word, Words};
-use super::{Counter, Entry, Kind, check_name, what_there_is};
+use super::words::WordStore;
+use super::{Entry, Kind, check_name, random_id, what_there_is};
 use crate::api::endpoint::Endpoint;
-use crate::api::shared_region::SharedRegion;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::mutex::Mutex;
 use crate::memory::Domain;
-use crate::sync::{self, TOKEN_LIMIT};
+use crate::sync::{OpenLocks, OwnedLocks};
 
 /// How long a withdrawal waits for clients to hear of it.
 const NOTICE_PERIOD: Duration = Duration::from_secs(2);
 
-/// The tokens left to clients of a withdrawn lock that have not heard yet: 40 million default leases.
-const STRAGGLERS_TOKENS: u64 = 1 << 32;
-
 /// The objects that this process owns and publishes by name. See the [module](super).
 ///
 /// Objects can be published and withdrawn at any time, with clients connected or not. Clones are the
-/// same directory. To clients, each new directory is a new life of its owner.
+/// same directory. To clients, a new directory at the same address is a restart of the owner.
 ///
 /// Its connections are in a [`Domain`] of their own, so clients reach nothing else that the endpoint
 /// shares.
@@ -39,95 +36,48 @@ const STRAGGLERS_TOKENS: u64 = 1 << 32;
 ///
 /// Dropping the future of a `publish` or an `open` method changes nothing.
 #[derive(Clone)]
-pub struct Directory(pub(super) Arc<Inner>);
+pub struct Directory(pub(crate) Arc<DirectoryState>);
 
-pub(super) struct Inner {
+pub(crate) struct DirectoryState {
+    pub(crate) table: Mutex<Table>,
+    pub(crate) words: Arc<WordStore>,
+    pub(crate) open_locks: OpenLocks,
+    pub(crate) locks: Arc<OwnedLocks>,
     pub(super) endpoint: Endpoint,
     pub(super) domain: Domain,
     pub(super) incarnation: Incarnation,
-    pub(super) table: Mutex<Table>,
-    pub(super) clients_seen: AtomicU64,
-    words: Arc<Words>,
-    open_locks: OpenLocks,
-    /// Above every token of the locks that have been withdrawn.
-    first_token: AtomicU64,
+    pub(super) next_client: AtomicU64,
+    pub(super) generations: Generations,
+    /// For peers that are no clients of this version of the format.
+    pub(super) strangers: Warning,
+    /// For clients that could not be accepted.
+    pub(super) failed_accepts: Warning,
+    /// For requests that failed through no fault of their own.
+    pub(super) failed_requests: Warning,
 }
 
 impl Directory {
     /// An empty directory, for the listeners of `endpoint`.
     pub fn new(endpoint: &Endpoint) -> Result<Self> {
-        let mut incarnation = Incarnation::default();
-        getrandom::fill(&mut incarnation).map_err(|error| {
-            let message =
-                format!("cannot make a directory: the system gave no random bytes ({error})");
-            Error::new(ErrorKind::Other, message)
-        })?;
-        Ok(Self(Arc::new(Inner {
+        let incarnation = random_id().map_err(|error| error.context("cannot make a directory"))?;
+        Ok(Self(Arc::new(DirectoryState {
+            table: Mutex::default(),
+            words: WordStore::new(endpoint),
+            open_locks: OpenLocks::default(),
+            locks: Arc::default(),
             endpoint: endpoint.clone(),
             domain: Domain::new(),
             incarnation,
-            table: Mutex::default(),
-            clients_seen: AtomicU64::new(0),
-            words: Words::new(endpoint),
-            open_locks: OpenLocks::default(),
-            first_token: AtomicU64::new(1),
+            next_client: AtomicU64::new(0),
+            generations: Generations::default(),
+            strangers: Warning::default(),
+            failed_accepts: Warning::default(),
+            failed_requests: Warning::default(),
         })))
     }
 
-    /// Publishes a counter that starts at `initial`. See [cancel safety](Self#cancel-safety).
-    pub async fn publish_counter(&self, name: &str, initial: u64) -> Result<()> {
-        self.check_room(name)?;
-        let body = Body::Counter(self.0.words.take(initial).await?);
-        self.0.table.lock().insert(name, body)
-    }
-
-    /// Publishes a lock that nobody holds. See [cancel safety](Self#cancel-safety).
-    ///
-    /// Its fencing tokens start above those of every lock that this directory has withdrawn, unless
-    /// that lock had used up all 2⁶³.
-    ///
-    /// A lock that is published again, or after a restart, is another lock. A holder of the old one
-    /// may not have heard yet, so let the longest lease pass first.
-    pub async fn publish_lock(&self, name: &str) -> Result<()> {
-        self.publish_lock_from(name, 0).await
-    }
-
-    /// Like [`publish_lock`](Self::publish_lock), with no fencing token below `first_token`, which
-    /// must be below 2⁶³. See [cancel safety](Self#cancel-safety).
-    ///
-    /// An owner that has restarted uses it to start above the tokens of its last life.
-    pub async fn publish_lock_from(&self, name: &str, first_token: u64) -> Result<()> {
-        self.check_room(name)?;
-        if first_token >= TOKEN_LIMIT {
-            let message = format!(
-                "cannot publish {name:?}: its first token, {first_token}, must be below 2^63"
-            );
-            return Err(Error::new(ErrorKind::InvalidInput, message));
-        }
-        let (words, floor) = (&self.0.words, &self.0.first_token);
-        loop {
-            let first_token = first_token.max(floor.load(Ordering::Relaxed));
-            let [tickets, turn] = sync::free_lock(first_token);
-            let body = Body::Lock([words.take(tickets).await?, words.take(turn).await?]);
-            // A withdrawal raises the floor under this lock, and may have come in between.
-            let mut table = self.0.table.lock();
-            if first_token >= floor.load(Ordering::Relaxed) {
-                return table.insert(name, body);
-            }
-        }
-    }
-
-    /// Publishes `region`, with the rights that it has. See [cancel safety](Self#cancel-safety).
-    ///
-    /// Take it back with [`withdraw`](Self::withdraw). [`SharedRegion::revoke`] is for when no client
-    /// may touch it whatever the cost: one that tries then loses its connection.
-    pub async fn publish_region(&self, name: &str, region: &SharedRegion) -> Result<()> {
-        check_name(name)?;
-        let body = Body::Region(region.clone());
-        self.0.table.lock().insert(name, body)
-    }
-
-    fn check_room(&self, name: &str) -> Result<()> {
+    /// Fails if `name` cannot be published now.
+    pub(crate) fn check_room(&self, name: &str) -> Result<()> {
         check_name(name)?;
         self.0.table.lock().check_room(name)
     }
@@ -151,31 +101,25 @@ impl Directory {
                 let message = format!("cannot withdraw {name:?}: {why}");
                 return Err(Error::new(ErrorKind::NotFound, message));
             };
-            self.pass_tokens_of(&object);
+            if let Some(service) = &object.contents.service {
+                service.withdrawn(&object);
+            }
             object
         };
-        let _ = object.fate.set(Fate::Withdrawn);
+        let _ = object.notices.withdrawn.set(());
         let (unheard, mut all_heard) = mpsc::channel(1);
         for holder in mem::take(&mut *object.holders.lock()).into_values() {
-            let _ = holder.send(Notice {
-                id: object.id,
-                _unheard: unheard.clone(),
-            });
+            let (id, unheard) = (object.id, unheard.clone());
+            let _ = holder.send(Notice::Withdrawn { id, unheard });
         }
-        drop(unheard);
-        if timeout(NOTICE_PERIOD, all_heard.recv()).await.is_err() {
+        drop((unheard, object));
+        // Without a runtime there are no clients to wait for.
+        if let Ok(runtime) = self.0.words.runtime()
+            && let Ok(None) = runtime.timeout(NOTICE_PERIOD, all_heard.recv()).await
+        {
             tracing::debug!(name, "a client has not yet heard of a withdrawal");
         }
         Ok(())
-    }
-
-    fn pass_tokens_of(&self, object: &Object) {
-        if let Body::Lock([tickets, _]) = &object.body
-            && let Ok(next @ ..TOKEN_LIMIT) = tickets.peek()
-        {
-            let floor = next + STRAGGLERS_TOKENS.min((TOKEN_LIMIT - next) / 2);
-            self.0.first_token.fetch_max(floor, Ordering::Relaxed);
-        }
     }
 
     /// What is published, in the order of the names' bytes.
@@ -183,32 +127,14 @@ impl Directory {
         self.0.table.lock().after("").collect()
     }
 
-    /// The owner's own handle to a counter. See [cancel safety](Self#cancel-safety).
-    ///
-    /// It works through the device, as [`SharedRegion::atomic_u64`] does, and so is atomic with
-    /// what clients do. On a host with several devices, listen first: that picks the device.
-    pub async fn open_counter(&self, name: &str) -> Result<Counter> {
-        Ok(Counter::new(self.open(name, Kind::Counter).await?, 0, 0))
-    }
-
-    /// The owner's own handle to a lock, for which it queues like any client. It works as that of
-    /// [`open_counter`](Self::open_counter) does. See [cancel safety](Self#cancel-safety).
-    pub async fn open_lock(&self, name: &str) -> Result<sync::Mutex> {
-        let handle = self.open(name, Kind::Lock).await?;
-        handle.into_mutex(&self.0.open_locks)
-    }
-
-    async fn open(&self, name: &str, kind: Kind) -> Result<Arc<Handle>> {
+    /// The owner's own handle to an object that is made of words.
+    pub(crate) async fn open(&self, name: &str, kind: Kind) -> Result<Arc<Handle>> {
         check_name(name)?;
         let found = self.0.table.lock().find(name, kind, None);
         let object = found.map_err(|refusal| refusal.into_error(name, kind))?;
-        let binding = Binding {
-            id: object.id,
-            parts: try_join_all(object.body.words().iter().map(Word::own_view)).await?,
-            fate: Arc::clone(&object.fate),
-            _hold: Hold::Owner { _object: object },
-        };
-        Ok(Handle::new(name, kind, binding, None))
+        let binding = Binding::through_loopback(Arc::clone(&object));
+        let binding = self.0.words.runtime()?.spawn(binding).await??;
+        Ok(Handle::new(name, kind, binding, Opener::Owner(object)))
     }
 }
 

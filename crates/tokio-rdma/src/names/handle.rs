@@ -1,183 +1,235 @@
-//! What all named handles share: a tie to one object, which can move to a new connection.
+//! What all named handles share: a tie to one object, which moves to each new connection.
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
-use tokio::sync::{SetOnce, mpsc};
+use futures::FutureExt;
+use futures::future::{BoxFuture, Shared};
+use tokio::task::coop;
 
+use super::binding::Binding;
 use super::object::Object;
-use super::wire::Incarnation;
-use super::{Client, Counter, Kind, withdrawn};
-use crate::api::remote::RemoteRegion;
+use super::reconnect::KnownOwner;
+use super::session::Session;
+use super::wire::{Incarnation, malformed};
+use super::{Client, Kind, withdrawn};
+use crate::base::error::explain::runtime_gone;
 use crate::base::error::{Error, ErrorKind, Outcome, Result};
 use crate::base::mutex::Mutex;
-use crate::sync;
+use crate::base::runtime::Runtime;
 
-/// Locks by the life of their owner, which its own handles leave out, and their id.
-pub(super) type OpenLocks = sync::OpenLocks<(Option<Incarnation>, u64)>;
-
-/// An object as one connection reaches it. The owner leaves its memory alone while this lives.
-#[derive(Debug)]
-pub(super) struct Binding {
-    pub(super) id: u64,
-    /// As many as its kind has.
-    pub(super) parts: Vec<RemoteRegion>,
-    pub(super) fate: Arc<SetOnce<Fate>>,
-    pub(super) _hold: Hold,
-}
-
-/// What put an end to a binding.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Fate {
-    Withdrawn,
-    Disconnected,
-}
-
-#[derive(Debug)]
-pub(super) enum Hold {
-    Owner {
-        _object: Arc<Object>,
-    },
-    /// The id, and where to report that it has been let go of.
-    Client(u64, mpsc::UnboundedSender<u64>),
-}
-
-impl Drop for Hold {
-    fn drop(&mut self) {
-        if let Self::Client(id, closer) = self {
-            let _ = closer.send(*id);
-        }
-    }
-}
-
-pub(super) struct Handle {
-    pub(super) name: String,
+pub(crate) struct Handle {
+    pub(crate) name: String,
+    /// Where its background tasks and timers go, whoever calls.
+    pub(crate) runtime: Runtime,
     kind: Kind,
+    id: u64,
+    opener: Opener,
     binding: Mutex<Arc<Binding>>,
-    /// The client that opened it, and in which life of the owner. The owner's own handles have none.
-    source: Option<(Client, Incarnation)>,
     /// Why it will never work again, if that was found on a new connection.
     gone: OnceLock<Error>,
-    reopening: tokio::sync::Mutex<()>,
+    reopening: Mutex<Option<Reopening>>,
 }
 
-/// Evaluates `$call` with a binding of `$handle`, and once more on a new connection if it was
-/// certainly not applied. It is a macro because a closure's future cannot be shown to be `Send`.
+/// Who opened a handle, and so can open it again.
+pub(super) enum Opener {
+    Client(Client, Arc<KnownOwner>),
+    Owner(Arc<Object>),
+}
+
+/// The task that makes the next binding, for all callers that were cut off together.
+struct Reopening {
+    /// The generation of the client's connection that it uses. The owner's own handles have none.
+    generation: Option<u64>,
+    done: Shared<BoxFuture<'static, Result<()>>>,
+}
+
+/// Tells an object from all others that one client or directory can open.
+pub(crate) type ObjectKey = (Option<Incarnation>, u64);
+
+/// Evaluates `$call` with what `$source.bound()` gives, and once more on a new connection if it was
+/// certainly not applied. It is a macro because a closure's future cannot be shown to be `Send`, and
+/// because each layer of `async fn` costs every operation time.
 macro_rules! attempt {
-    ($handle:expr, |$binding:ident| $call:expr) => {{
-        let mut $binding = $handle.binding()?;
-        let mut is_first = true;
+    ($source:expr, |$bound:ident| $call:expr) => {{
+        let (mut bound, mut is_first) = ($source.bound(), true);
         loop {
+            let $bound = match bound {
+                Ok(bound) => bound,
+                Err(error) => break Err($crate::names::handle::after_yield(error).await),
+            };
             match $call {
-                Err(error) if is_first => $binding = $handle.recover(&$binding, error).await?,
+                // Boxed, to keep the futures of operations small.
+                Err(error) if is_first => bound = Box::pin($source.recover(&$bound, error)).await,
                 result => break result,
             }
             is_first = false;
         }
     }};
 }
-pub(super) use attempt;
+pub(crate) use attempt;
+
+/// Gives `error` back, and may yield first, so that a loop which ignores errors cannot hold up its
+/// worker.
+pub(crate) async fn after_yield(error: Error) -> Error {
+    coop::consume_budget().await;
+    error
+}
 
 impl Handle {
-    pub(super) fn new(
-        name: &str,
-        kind: Kind,
-        binding: Binding,
-        source: Option<(Client, Incarnation)>,
-    ) -> Arc<Self> {
+    pub(super) fn new(name: &str, kind: Kind, binding: Binding, opener: Opener) -> Arc<Self> {
         Arc::new(Self {
             name: name.into(),
+            runtime: binding.connection().runtime().clone(),
             kind,
+            id: binding.id,
+            opener,
             binding: Mutex::new(Arc::new(binding)),
-            source,
             gone: OnceLock::new(),
-            reopening: Default::default(),
+            reopening: Mutex::new(None),
         })
     }
 
-    /// A handle to its lock, in the queue that `open` has for that lock if there is one.
-    pub(super) fn into_mutex(self: Arc<Self>, open: &OpenLocks) -> Result<sync::Mutex> {
-        let life = self.source.as_ref().map(|&(_, life)| life);
-        let identity = (life, self.binding()?.id);
-        let tickets = Counter::new(Arc::clone(&self), 0, 0);
-        Ok(open.join(
-            identity,
-            sync::Mutex::new(tickets, Counter::new(self, 1, 0)),
-        ))
+    pub(crate) fn key(&self) -> ObjectKey {
+        match &self.opener {
+            Opener::Client(_, owner) => (Some(owner.incarnation), self.id),
+            Opener::Owner(_) => (None, self.id),
+        }
+    }
+
+    /// The client that opened it, unless the owner did.
+    pub(crate) fn client(&self) -> Option<&Client> {
+        match &self.opener {
+            Opener::Client(client, _) => Some(client),
+            Opener::Owner(_) => None,
+        }
     }
 
     /// The binding for an operation to keep until it is done. Its connection may have ended.
-    #[inline]
-    pub(super) fn binding(&self) -> Result<Arc<Binding>> {
+    pub(crate) fn bound(&self) -> Result<Arc<Binding>> {
         if let Some(error) = self.gone.get() {
             return Err(error.clone());
         }
         let binding = Arc::clone(&self.binding.lock());
-        match binding.fate.get() {
-            Some(Fate::Withdrawn) => Err(withdrawn(&self.name, self.kind)),
-            _ => Ok(binding),
+        match binding.notices.withdrawn.initialized() {
+            true => Err(withdrawn(&self.name, self.kind)),
+            false => Ok(binding),
         }
     }
 
     /// Fails if the object is known to be gone.
-    pub(super) fn check(&self) -> Result<()> {
-        self.binding()?;
-        match &self.source {
-            Some((client, life)) if client.incarnation() != *life => Err(self.restarted()),
+    pub(crate) fn check(&self) -> Result<()> {
+        self.bound()?;
+        self.check_owner()
+    }
+
+    /// Fails if the owner is known to have restarted.
+    #[inline]
+    pub(super) fn check_owner(&self) -> Result<()> {
+        match &self.opener {
+            Opener::Client(_, owner) if owner.has_restarted() => Err(self.restarted()),
             _ => Ok(()),
         }
     }
 
-    pub(super) fn reconnects(&self) -> bool {
-        (self.source.as_ref()).is_some_and(|(client, _)| client.reconnects())
-    }
-
-    /// Whether its connection has ended, and no other will follow.
-    pub(super) fn is_stranded(&self) -> bool {
-        !self.reconnects() && self.binding.lock().is_cut_off()
+    /// Whether a new connection follows when the present one ends.
+    pub(crate) fn reconnects(&self) -> bool {
+        self.client().is_none_or(Client::reconnects)
     }
 
     /// The binding on which to try again what failed on `failed`, if that is safe and of any use.
-    pub(super) async fn recover(&self, failed: &Binding, error: Error) -> Result<Arc<Binding>> {
+    pub(super) async fn recover(
+        self: &Arc<Self>,
+        failed: &Binding,
+        error: Error,
+    ) -> Result<Arc<Binding>> {
         if error.outcome() == Outcome::NotApplied && failed.is_cut_off() && self.reconnects() {
-            // Boxed, to keep the futures of operations small.
-            Box::pin(self.live_binding()).await
+            self.connected_binding().await
         } else {
             Err(error)
         }
     }
 
-    /// Like [`binding`](Self::binding), but a reconnecting client first replaces one that has ended.
-    pub(super) async fn live_binding(&self) -> Result<Arc<Binding>> {
-        let old = self.binding()?;
-        let Some((client, life)) = self.source.as_ref().filter(|_| old.is_cut_off()) else {
+    /// Like [`bound`](Self::bound), but first replaces a binding whose connection has ended.
+    pub(super) async fn connected_binding(self: &Arc<Self>) -> Result<Arc<Binding>> {
+        let old = self.bound()?;
+        if !old.is_cut_off() {
             return Ok(old);
+        }
+        let reopened = match &self.opener {
+            Opener::Client(client, _) => {
+                let reopen = |session, _| self.reopen_on(session);
+                client.with_session(reopen).await
+            }
+            Opener::Owner(object) => {
+                let binding = Binding::through_loopback(Arc::clone(object));
+                self.rebind(None, binding).await
+            }
         };
-        let id = old.id;
-        let reopening = client.consult(|session| async move {
-            if session.incarnation != *life {
-                return Err(self.restarted());
-            }
-            // Of many tasks that were cut off together, the first does the work.
-            let _first = self.reopening.lock().await;
-            if self.binding()?.is_cut_off() {
-                let new = session.open(&self.name, self.kind, Some(id)).await?;
-                if self.kind == Kind::Region && new.shape() != self.binding()?.shape() {
-                    return Err(super::wire::malformed(
-                        "it changes a region's size or rights",
-                    ));
-                }
-                *self.binding.lock() = Arc::new(new);
-            }
-            self.binding()
-        });
-        reopening.await.inspect_err(|error| {
-            if let ErrorKind::OwnerRestarted | ErrorKind::Withdrawn = error.kind() {
-                self.gone.get_or_init(|| error.clone());
-            }
-        })
+        if let Err(error) = &reopened
+            && let ErrorKind::OwnerRestarted | ErrorKind::Withdrawn = error.kind()
+        {
+            self.gone.get_or_init(|| error.clone());
+            old.mark_replaced();
+        }
+        reopened?;
+        self.bound()
     }
 
+    async fn reopen_on(self: &Arc<Self>, session: Arc<Session>) -> Result<()> {
+        self.check_owner()?;
+        let (name, kind, id) = (self.name.clone(), self.kind, self.id);
+        let generation = Some(session.generation);
+        let binding = async move { session.open(&name, kind, Some(id)).await };
+        self.rebind(generation, binding).await
+    }
+
+    /// Replaces the binding with what `new` gives. That runs in a task, so a caller that stops
+    /// polling holds up no other.
+    async fn rebind(
+        self: &Arc<Self>,
+        generation: Option<u64>,
+        new: impl Future<Output = Result<Binding>> + Send + 'static,
+    ) -> Result<()> {
+        let done = {
+            let mut reopening = self.reopening.lock();
+            let is_under_way =
+                |known: &&Reopening| known.generation == generation && known.done.peek().is_none();
+            if !self.bound()?.is_cut_off() {
+                return Ok(());
+            } else if let Some(known) = reopening.as_ref().filter(is_under_way) {
+                known.done.clone()
+            } else {
+                let (sender, done) = futures::channel::oneshot::channel();
+                let done = done.map(|done| done.unwrap_or_else(|_| Err(runtime_gone())));
+                let done = done.boxed().shared();
+                let (handle, finished) = (Arc::clone(self), done.clone());
+                self.runtime.spawn(async move {
+                    let _ = sender.send(new.await.and_then(|new| handle.install(new)));
+                    // This marks it as finished even if no caller is left to poll it.
+                    let _ = finished.await;
+                });
+                reopening
+                    .insert(Reopening { generation, done })
+                    .done
+                    .clone()
+            }
+        };
+        done.await
+    }
+
+    fn install(&self, new: Binding) -> Result<()> {
+        let mut binding = self.binding.lock();
+        if !new.shape().eq(binding.shape()) {
+            return Err(malformed("it changes an object's size or rights"));
+        }
+        if binding.is_cut_off() {
+            std::mem::replace(&mut *binding, Arc::new(new)).mark_replaced();
+        }
+        Ok(())
+    }
+
+    #[cold]
     fn restarted(&self) -> Error {
         let message = format!(
             "the owner has restarted, and the {} {:?} went with its memory: open the name again to \
@@ -188,19 +240,9 @@ impl Handle {
     }
 }
 
-impl Binding {
-    fn is_cut_off(&self) -> bool {
-        self.parts[0].connection().is_closed()
-    }
-
-    pub(super) fn shape(&self) -> (usize, crate::memory::Access) {
-        (self.parts[0].len(), self.parts[0].access())
-    }
-}
-
 impl fmt::Debug for Handle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let owner = self.binding.lock().parts[0].connection().peer_addr();
+        let owner = self.binding.lock().connection().peer_addr();
         write!(f, "{:?} at {owner}", self.name)
     }
 }

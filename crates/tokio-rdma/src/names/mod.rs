@@ -23,30 +23,34 @@
 //! # Ok(()) }
 //! ```
 //!
-//! **All state lives in the owner's memory, and goes with it.** A handle belongs to one object in
-//! one life of its owner. Once that is over it fails, as [`Withdrawn`](ErrorKind::Withdrawn) or
-//! [`OwnerRestarted`](ErrorKind::OwnerRestarted), even if the name has been published again.
+//! **All state lives in the owner's memory, and goes with it.** A handle belongs to one object of
+//! one `Directory`. Once the object is gone the handle fails, as [`Withdrawn`](ErrorKind::Withdrawn)
+//! or [`OwnerRestarted`](ErrorKind::OwnerRestarted), even if the name has been published again.
 //!
 //! A name is 1 to 255 bytes of UTF-8, and a directory holds up to 1,048,576 of them. Whoever can
 //! connect can use every object.
 
+pub(crate) mod binding;
 mod client;
 mod counter;
 mod directory;
-mod handle;
-mod object;
+mod generations;
+pub(crate) mod handle;
+mod kind;
+pub(crate) mod object;
 mod reconnect;
 mod region;
 mod serve;
 mod session;
+pub(crate) mod warnings;
 mod wire;
-mod words;
+pub(crate) mod words;
 
-use std::fmt;
-
+pub(crate) use client::CloseDelay;
 pub use client::{Client, ClientBuilder};
 pub use counter::Counter;
 pub use directory::Directory;
+pub use kind::Kind;
 pub use region::Region;
 
 use crate::base::error::{Error, ErrorKind, Result};
@@ -55,31 +59,6 @@ const MAX_NAME_LEN: usize = 255;
 const MAX_OBJECTS: usize = 1 << 20;
 /// How many other names an error shows.
 const NAMES_SHOWN: usize = 8;
-
-/// What a name stands for. It displays as one lower-case word.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Kind {
-    /// A [`Counter`].
-    Counter,
-    /// A lock, which opens as a [`sync::Mutex`](crate::sync::Mutex).
-    Lock,
-    /// A [`Region`].
-    Region,
-    /// A kind that a later release of the owner has, and that this one cannot open.
-    Unknown,
-}
-
-impl fmt::Display for Kind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Counter => "counter",
-            Self::Lock => "lock",
-            Self::Region => "region",
-            Self::Unknown => "unknown",
-        })
-    }
-}
 
 /// One line of a directory's listing.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -109,7 +88,7 @@ enum Refusal {
         nearby: Vec<Entry>,
     },
     WrongKind(Kind),
-    /// The very object that was asked for is gone.
+    /// The request gave an id, and the name no longer stands for that object.
     Withdrawn,
     /// The owner could not share it, for this reason.
     Failed(String),
@@ -175,4 +154,14 @@ fn check_name(name: &str) -> Result<()> {
         name.len()
     );
     Err(Error::new(ErrorKind::InvalidInput, message))
+}
+
+/// A number that no other directory or client has.
+fn random_id() -> Result<[u8; 16]> {
+    let mut id = [0; 16];
+    getrandom::fill(&mut id).map_err(|error| {
+        let message = format!("the system gave no random bytes ({error})");
+        Error::new(ErrorKind::Other, message)
+    })?;
+    Ok(id)
 }

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::ops::Bound::{Excluded, Included, Unbounded};
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::future::try_join_all;
-use tokio::sync::{SetOnce, mpsc};
+use tokio::sync::mpsc;
 
-use super::handle::Fate;
+use super::binding::Notices;
 use super::words::Word;
 use super::{Entry, Kind, MAX_OBJECTS, NAMES_SHOWN, Refusal};
 use crate::api::connection::Connection;
@@ -16,62 +17,140 @@ use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::mutex::Mutex;
 use crate::memory::Descriptor;
 
-/// Its memory stays out of use for as long as the table, a client or a handle of the owner holds it.
-#[derive(Debug)]
-pub(super) struct Object {
+/// Tells the connections of a directory's clients apart.
+pub(crate) type ClientNumber = u64;
+/// The number that stands for the owner's own handles.
+pub(super) const OWNER: ClientNumber = u64::MAX;
+
+/// An object. Its memory is not reused while the table, a client or a handle of the owner holds it.
+pub(crate) struct Object {
     /// Never 0, and never used twice by one directory.
     pub(super) id: u64,
-    pub(super) body: Body,
+    pub(super) contents: Contents,
     /// For the owner's own handles.
-    pub(super) fate: Arc<SetOnce<Fate>>,
-    /// Whom to tell of its withdrawal, by the number of the client.
-    pub(super) holders: Mutex<BTreeMap<u64, mpsc::UnboundedSender<Notice>>>,
+    pub(super) notices: Arc<Notices>,
+    /// The clients to tell of its withdrawal.
+    pub(super) holders: Mutex<BTreeMap<ClientNumber, mpsc::UnboundedSender<Notice>>>,
 }
 
-#[derive(Debug)]
-pub(super) enum Body {
-    Counter(Word),
-    /// The tickets, and the turn.
-    Lock([Word; 2]),
+/// What a kind's `publish` method makes.
+pub(crate) struct Contents {
+    pub(crate) kind: Kind,
+    /// As the table of kinds lists them.
+    pub(crate) parts: Vec<Part>,
+    pub(crate) service: Option<Arc<dyn Service>>,
+}
+
+pub(crate) enum Part {
+    Word(Word),
     Region(SharedRegion),
 }
 
-/// An object has been withdrawn. This is dropped once the client has heard, or has gone.
-#[derive(Debug)]
-pub(super) struct Notice {
-    pub(super) id: u64,
-    pub(super) _unheard: mpsc::Sender<()>,
+/// What the owner's CPU does for one object. No method may block, or lock the table of names.
+pub(crate) trait Service: Send + Sync {
+    /// A client asks for notices of change. The error tells it why it gets none.
+    fn watch(
+        self: Arc<Self>,
+        object: &Arc<Object>,
+        watcher: Watcher,
+        arguments: &[u64],
+    ) -> Result<(), &'static str>;
+
+    /// A client no longer holds the object.
+    fn client_left(self: Arc<Self>, object: &Arc<Object>, departure: Departure<'_>);
+
+    /// The object has been withdrawn, and its name cannot be published again until this returns.
+    fn withdrawn(&self, object: &Object);
 }
 
-impl Body {
-    pub(super) fn kind(&self) -> Kind {
-        match self {
-            Self::Counter(_) => Kind::Counter,
-            Self::Lock(_) => Kind::Lock,
-            Self::Region(_) => Kind::Region,
-        }
+/// A client that has asked for notices of change.
+pub(crate) struct Watcher {
+    pub(crate) client: ClientNumber,
+    send: Box<dyn Fn(u64) + Send + Sync>,
+}
+
+/// What a [`Service`] is told of a client that has left.
+pub(crate) struct Departure<'a> {
+    pub(crate) client: ClientNumber,
+    /// The arguments of its latest request for notices, or none if it has made no such request.
+    pub(crate) watched: &'a [u64],
+    /// How long it may take to come back on a new connection.
+    pub(crate) grace: Duration,
+}
+
+/// What a client is to be told.
+pub(super) enum Notice {
+    /// `unheard` is dropped once the client has heard of the withdrawal, or has gone.
+    Withdrawn {
+        id: u64,
+        unheard: mpsc::Sender<()>,
+    },
+    Changed {
+        id: u64,
+        value: u64,
+    },
+}
+
+impl Watcher {
+    pub(crate) fn new(client: ClientNumber, send: impl Fn(u64) + Send + Sync + 'static) -> Self {
+        let send = Box::new(send);
+        Self { client, send }
     }
 
-    pub(super) fn words(&self) -> &[Word] {
-        match self {
-            Self::Counter(word) => std::slice::from_ref(word),
-            Self::Lock(words) => words,
-            Self::Region(_) => &[],
-        }
+    /// Sends a notice of change. Notices queue up for a slow client, so send only a few for each
+    /// of its requests.
+    pub(crate) fn notify(&self, value: u64) {
+        (self.send)(value);
+    }
+}
+
+impl Object {
+    pub(crate) fn words(&self) -> impl Iterator<Item = &Word> {
+        self.contents.parts.iter().filter_map(|part| match part {
+            Part::Word(word) => Some(word),
+            Part::Region(_) => None,
+        })
+    }
+
+    /// Keeps its words from ever being reused, because an operation may yet reach them.
+    pub(super) fn retire_words(&self) {
+        self.words().for_each(Word::retire);
     }
 
     /// Lets the peer of `connection` reach its parts.
     pub(super) async fn share(&self, connection: &Connection) -> Result<Vec<Descriptor>> {
+        try_join_all(
+            self.contents
+                .parts
+                .iter()
+                .map(|part| part.share(connection)),
+        )
+        .await
+    }
+
+    pub(super) fn watch(
+        self: &Arc<Self>,
+        watcher: Watcher,
+        arguments: &[u64],
+    ) -> Result<(), &'static str> {
+        let service = self.contents.service.clone();
+        let service = service.ok_or("this kind of object sends no notices")?;
+        service.watch(self, watcher, arguments)
+    }
+}
+
+impl Part {
+    async fn share(&self, connection: &Connection) -> Result<Descriptor> {
         match self {
-            Self::Region(region) => Ok(vec![connection.share(region).await?]),
-            _ => try_join_all(self.words().iter().map(|word| word.share(connection))).await,
+            Self::Word(word) => word.share(connection).await,
+            Self::Region(region) => connection.share(region).await,
         }
     }
 }
 
 /// The names that are published.
-#[derive(Debug, Default)]
-pub(super) struct Table {
+#[derive(Default)]
+pub(crate) struct Table {
     objects: BTreeMap<String, Arc<Object>>,
     last_id: u64,
 }
@@ -83,7 +162,7 @@ impl Table {
 
     pub(super) fn check_room(&self, name: &str) -> Result<()> {
         if let Some(object) = self.objects.get(name) {
-            let kind = object.body.kind();
+            let kind = object.contents.kind;
             let message =
                 format!("cannot publish {name:?}: a {kind} has that name: withdraw it first");
             return Err(Error::new(ErrorKind::AlreadyExists, message));
@@ -96,13 +175,13 @@ impl Table {
         Ok(())
     }
 
-    pub(super) fn insert(&mut self, name: &str, body: Body) -> Result<()> {
+    pub(crate) fn insert(&mut self, name: &str, contents: Contents) -> Result<()> {
         self.check_room(name)?;
         self.last_id += 1;
         let object = Object {
             id: self.last_id,
-            body,
-            fate: Arc::default(),
+            contents,
+            notices: Arc::default(),
             holders: Mutex::default(),
         };
         self.objects.insert(name.into(), Arc::new(object));
@@ -124,8 +203,8 @@ impl Table {
             return Err(Refusal::Withdrawn);
         }
         match found {
-            Some(object) if object.body.kind() == kind => Ok(Arc::clone(object)),
-            Some(object) => Err(Refusal::WrongKind(object.body.kind())),
+            Some(object) if object.contents.kind == kind => Ok(Arc::clone(object)),
+            Some(object) => Err(Refusal::WrongKind(object.contents.kind)),
             None => Err(Refusal::NotFound {
                 total: self.len() as u32,
                 nearby: self.near(name),
@@ -153,6 +232,6 @@ impl Table {
 fn entry((name, object): (&String, &Arc<Object>)) -> Entry {
     Entry {
         name: name.clone(),
-        kind: object.body.kind(),
+        kind: object.contents.kind,
     }
 }

@@ -3,9 +3,11 @@
 use std::mem;
 use std::sync::Arc;
 
-use super::Counter;
 use super::handle::{Handle, attempt};
+use super::object::{Contents, Part};
+use super::{Client, Counter, Directory, Kind};
 use crate::api::remote::RemoteRegion;
+use crate::api::shared_region::SharedRegion;
 use crate::base::error::Result;
 use crate::memory::{Access, Buffer, BufferError};
 
@@ -37,17 +39,37 @@ pub struct Region {
     access: Access,
 }
 
-#[expect(clippy::len_without_is_empty, reason = "a region is never empty")]
-impl Region {
-    pub(super) fn new(handle: Arc<Handle>) -> Result<Self> {
-        let (len, access) = handle.binding()?.shape();
-        Ok(Self {
+impl Directory {
+    /// Publishes `region`, with the rights that it has. See [cancel safety](Self#cancel-safety).
+    ///
+    /// Take it back with [`withdraw`](Self::withdraw). [`SharedRegion::revoke`] is for when no client
+    /// may touch it whatever the cost: one that tries then loses its connection.
+    pub async fn publish_region(&self, name: &str, region: &SharedRegion) -> Result<()> {
+        self.check_room(name)?;
+        let contents = Contents {
+            kind: Kind::Region,
+            parts: vec![Part::Region(region.clone())],
+            service: None,
+        };
+        self.0.table.lock().insert(name, contents)
+    }
+}
+
+impl Client {
+    /// Opens the region called `name`. See [cancel safety](Self#cancel-safety).
+    pub async fn open_region(&self, name: &str) -> Result<Region> {
+        let handle = self.open(name, Kind::Region).await?;
+        let part = &handle.bound()?.parts[0];
+        Ok(Region {
+            len: part.len(),
+            access: part.access(),
             handle,
-            len,
-            access,
         })
     }
+}
 
+#[expect(clippy::len_without_is_empty, reason = "a region is never empty")]
+impl Region {
     /// The name that it was opened by.
     pub fn name(&self) -> &str {
         &self.handle.name
@@ -66,8 +88,7 @@ impl Region {
     /// A handle to the word at `offset`, which must be aligned to 8 bytes in a region with
     /// [`Access::ATOMIC`].
     pub fn atomic_u64(&self, offset: usize) -> Result<Counter> {
-        self.handle.binding()?.parts[0].atomic_u64(offset)?;
-        Ok(Counter::new(Arc::clone(&self.handle), 0, offset))
+        Counter::new(&self.handle, 0, offset)
     }
 
     /// Fills `buffer` from `offset` on, and gives it back. See [cancel safety](Self#cancel-safety).
@@ -100,7 +121,7 @@ impl Region {
     /// That handle, and those made from it, follow no reconnection and hear of no withdrawal. The
     /// owner keeps the memory for them.
     pub async fn remote(&self) -> Result<RemoteRegion> {
-        let binding = self.handle.live_binding().await?;
+        let binding = self.handle.connected_binding().await?;
         let region = binding.parts[0].clone();
         Ok(region.keeping((Arc::clone(&self.handle), binding)))
     }

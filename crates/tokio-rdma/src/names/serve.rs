@@ -4,27 +4,33 @@ use std::collections::BTreeMap;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use futures::TryStreamExt;
 use futures::future::{Either, select};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 
-use super::object::{Notice, Object};
-use super::wire::{self, MAX_REQUEST_LEN, Reply, Request};
-use super::words::Word;
+use super::object::{ClientNumber, Departure, Notice, Object, Watcher};
+use super::wire::{self, ConnectionId, MAX_REQUEST_LEN, Reply, Request};
 use super::{Directory, Kind, Refusal};
 use crate::api::connection::Connection;
-use crate::api::listener::Listener;
-use crate::base::error::{Error, ErrorKind, Result};
+use crate::api::listener::{self, Listener};
+use crate::base::error::{ErrorKind, Result};
 
 /// How many withdrawn objects one client may keep from being reused, and still open others.
 const MAX_WITHDRAWN_HOLDS: usize = 65_536;
+/// How long the owner waits for its last message when it ends a connection. The client may be gone,
+/// and its next connection gets no answer until this one has ended.
+const CLOSE_TIMEOUT: Duration = Duration::from_millis(100);
+/// How long a client that reconnects is expected back after its connection has ended.
+const RECONNECT_GRACE: Duration = Duration::from_millis(200);
 
 impl Directory {
     /// Serves every client of `listener`, each in a task of its own. The future borrows nothing.
     ///
-    /// No client can make it fail: it ends only if the listener's device is removed.
+    /// No client can make it fail: it ends only if the listener does. When it turns a client away or
+    /// runs out of something it logs a warning, at most every 10 s for each sort of trouble.
     ///
     /// # Cancel safety
     ///
@@ -32,18 +38,23 @@ impl Directory {
     pub fn serve(&self, mut listener: Listener) -> impl Future<Output = Result<()>> + Send + use<> {
         let directory = self.clone();
         async move {
-            let mut clients = JoinSet::new();
-            while let Some(request) = listener.try_next().await? {
-                while clients.try_join_next().is_some() {}
-                let peer = request.peer_addr();
-                let serving = directory.serve_one(request);
-                clients.spawn(async move {
-                    if let Err(error) = serving.await {
-                        tracing::debug!(%peer, %error, "a client of the directory failed");
-                    }
-                });
-            }
-            Ok(())
+            let runtime = directory.0.endpoint.runtime()?;
+            directory.0.words.set_serving_runtime(&runtime);
+            let serving = async {
+                let mut clients = JoinSet::new();
+                while let Some(request) = listener.try_next().await? {
+                    while clients.try_join_next().is_some() {}
+                    let peer = request.peer_addr();
+                    let serving = directory.serve_one(request);
+                    clients.spawn(async move {
+                        if let Err(error) = serving.await {
+                            tracing::debug!(%peer, %error, "a client of the directory failed");
+                        }
+                    });
+                }
+                Ok(())
+            };
+            runtime.enter(serving).await
         }
     }
 
@@ -57,78 +68,107 @@ impl Directory {
     /// Dropping the future rejects the request, or disconnects the client.
     pub fn serve_one(
         &self,
-        request: crate::api::listener::Request,
+        request: listener::Request,
     ) -> impl Future<Output = Result<()>> + Send + use<> {
         let directory = self.clone();
         async move {
-            if let Err(error) = wire::check_versions(request.private_data()) {
-                request.reject(&wire::farewell()).await?;
-                return Err(error);
-            }
-            let options = (directory.0.endpoint.options())
-                .without_offer()
-                .domain(&directory.0.domain)
-                .private_data(wire::welcome(directory.0.incarnation))
-                .receive_pool(2, MAX_REQUEST_LEN);
-            let connection = request.accept_with(&options).await?;
+            let id = wire::read_connection_id(request.private_data());
+            let connection = directory.accept(request).await?;
+            let runtime = connection.runtime().clone();
+            directory.0.words.set_serving_runtime(&runtime);
             // In a task that outlives this future, because holds have to outlive the connection.
-            let (_wanted, dismissed) = oneshot::channel();
-            let served = tokio::spawn(Visit::new(directory, connection).run(dismissed)).await;
-            served.map_err(|error| Error::new(ErrorKind::Closed, error.to_string()))?
+            let (_dismiss_on_drop, dismissed) = oneshot::channel();
+            let session = OwnerSession::new(directory, connection, id);
+            runtime.spawn(session.run(dismissed)).await?
         }
+    }
+
+    async fn accept(&self, request: listener::Request) -> Result<Connection> {
+        if let Err(error) = wire::check_versions(request.private_data()) {
+            let peer = request.peer_addr();
+            (self.0.strangers).log(format_args!("turned {peer} away: {error}"));
+            request.reject(&wire::farewell()).await?;
+            return Err(error);
+        }
+        let options = (self.0.endpoint.options())
+            .without_offer()
+            .domain(&self.0.domain)
+            .private_data(wire::welcome(self.0.incarnation))
+            .close_timeout(CLOSE_TIMEOUT)
+            .receive_pool(2, MAX_REQUEST_LEN);
+        let accepted = request.accept_with(&options).await;
+        accepted.inspect_err(|error| self.0.failed_accepts.log(error))
     }
 }
 
-/// One client's stay.
-struct Visit {
+/// What the owner keeps for one connection.
+struct OwnerSession {
     directory: Directory,
     connection: Connection,
-    number: u64,
-    holds: BTreeMap<u64, Held>,
-    /// How many of them the client has been told are withdrawn.
+    number: ClientNumber,
+    /// Which connection of which client this is, if the client reconnects.
+    id: Option<ConnectionId>,
+    /// Whether `id` is in the directory's generations.
+    is_entered: bool,
+    holds: BTreeMap<u64, HeldObject>,
+    /// How many of the held objects the client has been told are withdrawn.
     withdrawn: usize,
-    inbox: mpsc::UnboundedSender<Notice>,
+    /// The sending end of `notices`.
+    notifier: mpsc::UnboundedSender<Notice>,
     notices: mpsc::UnboundedReceiver<Notice>,
 }
 
-struct Held {
+struct HeldObject {
     object: Arc<Object>,
+    /// How many holds the client has on it.
     count: u64,
-    told: bool,
-    unheard: Option<Notice>,
+    /// Whether the client has been told of its withdrawal.
+    is_withdrawn: bool,
+    /// Keeps `withdraw` waiting until the client has heard.
+    unheard: Option<mpsc::Sender<()>>,
+    /// The arguments of the latest Watch that was agreed to.
+    watched: Vec<u64>,
 }
 
-impl Visit {
-    fn new(directory: Directory, connection: Connection) -> Self {
-        let (inbox, notices) = mpsc::unbounded_channel();
+impl OwnerSession {
+    fn new(directory: Directory, connection: Connection, id: Option<ConnectionId>) -> Self {
+        let (notifier, notices) = mpsc::unbounded_channel();
         Self {
-            number: directory.0.clients_seen.fetch_add(1, Ordering::Relaxed),
+            number: directory.0.next_client.fetch_add(1, Ordering::Relaxed),
             directory,
             connection,
+            id,
+            is_entered: false,
             holds: BTreeMap::new(),
             withdrawn: 0,
-            inbox,
+            notifier,
             notices,
         }
     }
 
     async fn run(mut self, dismissed: oneshot::Receiver<()>) -> Result<()> {
-        let ended = match select(dismissed, pin!(self.converse())).await {
+        let ended = match select(dismissed, pin!(self.exchange_messages())).await {
             Either::Left(_) => Ok(()),
             Either::Right((ended, _)) => ended,
         };
         let _ = self.connection.close().await;
         // Only now can no operation of the client arrive any more.
         while let Some((_, held)) = self.holds.pop_first() {
-            held.object.holders.lock().remove(&self.number);
+            self.release(&held);
+        }
+        if let Some(id) = self.id.filter(|_| self.is_entered) {
+            self.directory.0.generations.remove(id);
         }
         match ended {
-            Err(error) if error.kind() == ErrorKind::Disconnected => Ok(()),
+            // The client has left, or its next connection has closed this one.
+            Err(error) if matches!(error.kind(), ErrorKind::Disconnected | ErrorKind::Closed) => {
+                Ok(())
+            }
             ended => ended,
         }
     }
 
-    async fn converse(&mut self) -> Result<()> {
+    async fn exchange_messages(&mut self) -> Result<()> {
         loop {
             let next = match select(pin!(self.notices.recv()), pin!(self.connection.recv())).await {
                 Either::Left((notice, _)) => Either::Left(notice),
@@ -136,7 +176,10 @@ impl Visit {
             };
             let reply = match next {
                 Either::Left(notice) => notice.and_then(|notice| self.announce(notice)),
-                Either::Right(request) => Some(self.answer(request).await),
+                Either::Right(request) => {
+                    self.end_earlier_connections().await?;
+                    Some(self.answer(request).await)
+                }
             };
             if let Some(reply) = reply {
                 self.connection.send_slice(&reply.encode()).await?;
@@ -144,12 +187,32 @@ impl Visit {
         }
     }
 
+    /// This is done at the first request and not at the accept, because a client may have connected
+    /// to several addresses at once, and uses only one of those connections.
+    async fn end_earlier_connections(&mut self) -> Result<()> {
+        if let Some(id) = self.id.filter(|_| !self.is_entered) {
+            let earlier = self.directory.0.generations.enter(id, &self.connection)?;
+            self.is_entered = true;
+            for connection in earlier {
+                let _ = connection.close().await;
+            }
+        }
+        Ok(())
+    }
+
+    /// The message for `notice`, unless the client has closed its object meanwhile.
     fn announce(&mut self, notice: Notice) -> Option<Reply> {
-        let id = notice.id;
-        let held = self.holds.get_mut(&id)?;
-        (held.told, held.unheard) = (true, Some(notice));
-        self.withdrawn += 1;
-        Some(Reply::WithdrawalNotice(id))
+        match notice {
+            Notice::Withdrawn { id, unheard } => {
+                let held = self.holds.get_mut(&id)?;
+                (held.is_withdrawn, held.unheard) = (true, Some(unheard));
+                self.withdrawn += 1;
+                Some(Reply::WithdrawalNotice(id))
+            }
+            Notice::Changed { id, value } => {
+                (self.holds.contains_key(&id)).then_some(Reply::ChangeNotice { id, value })
+            }
+        }
     }
 
     async fn answer(&mut self, request: Request) -> Reply {
@@ -160,7 +223,7 @@ impl Visit {
             }
             Request::List { after } => Reply::page(self.directory.0.table.lock().after(&after)),
             Request::Close(ids) => {
-                ids.into_iter().for_each(|id| self.let_go(id));
+                ids.into_iter().for_each(|id| self.close(id));
                 Reply::Done
             }
             Request::Heard(ids) => {
@@ -169,59 +232,95 @@ impl Visit {
                 }
                 Reply::Done
             }
+            Request::Watch { id, arguments } => match self.watch(id, arguments) {
+                Ok(()) => Reply::Done,
+                Err(why) => Reply::Refused(self.failed("watch an object", why.into())),
+            },
             Request::Unknown => Reply::Refused(Refusal::Failed("unknown request".into())),
         }
     }
 
     async fn open(&mut self, name: &str, kind: Kind, id: Option<u64>) -> Result<Reply, Refusal> {
         if self.withdrawn >= MAX_WITHDRAWN_HOLDS {
-            return Err(Refusal::Failed(format!(
+            let why = format!(
                 "this client has handles to {MAX_WITHDRAWN_HOLDS} withdrawn objects: drop them first"
-            )));
+            );
+            return Err(self.failed("open an object", why));
         }
         let object = {
             // Under the table's lock, so that a withdrawal either comes first or finds the holder.
             let table = self.directory.0.table.lock();
             let object = table.find(name, kind, id)?;
-            let inbox = self.inbox.clone();
-            object.holders.lock().insert(self.number, inbox);
+            let notifier = self.notifier.clone();
+            object.holders.lock().insert(self.number, notifier);
             object
         };
         let id = object.id;
-        let held = self.holds.entry(id).or_insert_with(|| Held {
+        let held = self.holds.entry(id).or_insert_with(|| HeldObject {
             object: Arc::clone(&object),
             count: 0,
-            told: false,
+            is_withdrawn: false,
             unheard: None,
+            watched: Vec::new(),
         });
         held.count += 1;
-        match object.body.share(&self.connection).await {
+        match object.share(&self.connection).await {
             Ok(parts) => Ok(Reply::Opened { id, parts }),
             Err(error) => {
-                self.let_go(id);
-                Err(Refusal::Failed(error.to_string()))
+                self.close(id);
+                Err(self.failed(&format!("open {name:?}"), error.to_string()))
             }
         }
     }
 
-    fn let_go(&mut self, id: u64) {
+    fn watch(&mut self, id: u64, arguments: Vec<u64>) -> Result<(), &'static str> {
+        let held = self.holds.get_mut(&id).ok_or("the object is not open")?;
+        let notifier = self.notifier.clone();
+        let watcher = Watcher::new(self.number, move |value| {
+            let _ = notifier.send(Notice::Changed { id, value });
+        });
+        held.object.watch(watcher, &arguments)?;
+        held.watched = arguments;
+        Ok(())
+    }
+
+    /// Logs that the client cannot do what it has `tried`, and gives the refusal.
+    fn failed(&self, tried: &str, why: String) -> Refusal {
+        let peer = self.connection.peer_addr();
+        (self.directory.0.failed_requests).log(format_args!("{peer} cannot {tried}: {why}"));
+        Refusal::Failed(why)
+    }
+
+    /// Gives up one hold.
+    fn close(&mut self, id: u64) {
         let Some(held) = self.holds.get_mut(&id) else {
             return;
         };
         held.count -= 1;
-        if held.count == 0 {
-            held.object.holders.lock().remove(&self.number);
-            self.withdrawn -= usize::from(held.told);
-            self.holds.remove(&id);
+        if held.count == 0
+            && let Some(held) = self.holds.remove(&id)
+        {
+            self.withdrawn -= usize::from(held.is_withdrawn);
+            self.release(&held);
+        }
+    }
+
+    fn release(&self, held: &HeldObject) {
+        held.object.holders.lock().remove(&self.number);
+        if let Some(service) = held.object.contents.service.clone() {
+            let departure = Departure {
+                client: self.number,
+                watched: &held.watched,
+                grace: self.id.map_or(Duration::ZERO, |_| RECONNECT_GRACE),
+            };
+            service.client_left(&held.object, departure);
         }
     }
 }
 
 /// Holds are left only if the runtime shut down, and then the client may not be cut off yet.
-impl Drop for Visit {
+impl Drop for OwnerSession {
     fn drop(&mut self) {
-        for held in self.holds.values() {
-            held.object.body.words().iter().for_each(Word::retire);
-        }
+        (self.holds.values()).for_each(|held| held.object.retire_words());
     }
 }

@@ -1,85 +1,126 @@
 //! The client's end of one connection to a directory.
 //!
-//! A task owns the conversation, so a caller that gives up leaves it in step. One request is under
-//! way at a time, so a SEND always finds a receive and never holds up the atomics behind it.
+//! A task sends the requests and reads the replies, so a caller that gives up or stops polling holds
+//! up no other. One request is under way at a time, so a SEND always finds a receive and never holds
+//! up the atomics behind it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::future::poll_fn;
+use std::net::SocketAddr;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
+use std::time::Duration;
 
+use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt};
-use tokio::net::ToSocketAddrs;
-use tokio::sync::{SetOnce, mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::Instant;
 
-use super::handle::{Binding, Fate, Hold};
-use super::wire::{self, Incarnation, MAX_IDS, MAX_REPLY_LEN, Reply, Request, malformed};
+use super::binding::{Binding, Hold, Notices};
+use super::kind::PartType;
+use super::wire::{
+    self, ConnectionId, Incarnation, MAX_IDS, MAX_REPLY_LEN, Reply, Request, malformed,
+};
 use super::{Entry, Kind};
 use crate::api::connection::{Connection, Messages};
 use crate::api::endpoint::Endpoint;
 use crate::api::options::Options;
 use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::mutex::Mutex;
 use crate::memory::Descriptor;
 
+/// What all sessions of one client are made with.
+pub(super) struct SessionConfig {
+    pub(super) endpoint: Endpoint,
+    pub(super) options: Options,
+    /// The number by which the owner knows a client that reconnects.
+    pub(super) client: Option<[u8; 16]>,
+    pub(super) timeout: Duration,
+}
+
 /// Dropping it closes the connection.
-#[derive(Debug)]
 pub(super) struct Session {
     pub(super) connection: Connection,
     pub(super) incarnation: Incarnation,
-    questions: mpsc::Sender<Question>,
-    _wanted: oneshot::Sender<()>,
+    /// Higher than that of the client's earlier sessions.
+    pub(super) generation: u64,
+    commands: mpsc::UnboundedSender<Command>,
+    /// When the latest request was sent.
+    last_request: Arc<Mutex<Instant>>,
+    timeout: Duration,
 }
 
-#[derive(Debug)]
+/// One hold on an object, which is given up when this is dropped.
+pub(super) struct ClientHold {
+    id: u64,
+    commands: mpsc::UnboundedSender<Command>,
+    owner_sends_notices: bool,
+}
+
+/// What the session's task is told to do.
+enum Command {
+    Ask(Question),
+    /// Give up one hold on the object with this id.
+    Close(u64),
+    End,
+}
+
 struct Question {
     request: Request,
     asker: oneshot::Sender<Result<Answer>>,
 }
 
-#[derive(Debug)]
 enum Answer {
     Opened(Binding),
     Page(Vec<Entry>, bool),
+    /// Whether the owner has agreed to send notices.
+    Watching(bool),
 }
 
 impl Session {
     pub(super) async fn connect(
-        endpoint: &Endpoint,
-        addr: impl ToSocketAddrs,
-        options: &Options,
+        config: &SessionConfig,
+        addrs: &[SocketAddr],
+        generation: u64,
     ) -> Result<Self> {
-        let options = (options.clone())
+        let id = (config.client).map(|client| ConnectionId { client, generation });
+        let options = (config.options.clone())
             .without_offer()
-            .private_data(wire::hello())
+            .private_data(wire::hello(id))
             .receive_pool(2, MAX_REPLY_LEN);
-        let connection = (endpoint.connect_with(addr, &options).await).map_err(|error| {
-            let versions = error.reject_data().map(wire::check_versions);
-            let mismatch = versions.and_then(Result::err);
-            (mismatch.filter(|mismatch| mismatch.kind() == ErrorKind::Unsupported)).unwrap_or(error)
-        })?;
-        let incarnation = wire::read_welcome(connection.private_data()).map_err(|error| {
+        let connection =
+            (config.endpoint.connect_with(addrs, &options).await).map_err(|error| {
+                let versions = error.reject_data().map(wire::check_versions);
+                let mismatch = versions.and_then(Result::err);
+                (mismatch.filter(|mismatch| mismatch.kind() == ErrorKind::Unsupported))
+                    .unwrap_or(error)
+            })?;
+        let welcome = wire::read_welcome(connection.private_data()).map_err(|error| {
             error.context(format_args!("cannot use {}", connection.peer_addr()))
         })?;
-        let (questions, asked) = mpsc::channel(1);
-        let (_wanted, dismissed) = oneshot::channel();
-        let (closer, closed) = mpsc::unbounded_channel();
-        let conversation = Conversation {
+        let (commands, inbox) = mpsc::unbounded_channel();
+        let last_request = Arc::new(Mutex::new(connection.runtime().now()));
+        let task = SessionTask {
             messages: connection.messages(),
             connection: connection.clone(),
-            asked,
-            dismissed,
-            closer,
-            closed,
+            owner_sends_notices: welcome.sends_notices,
+            commands: commands.clone(),
+            inbox,
+            last_request: Arc::clone(&last_request),
             awaited: None,
             open: BTreeMap::new(),
+            questions: VecDeque::new(),
             heard: Vec::new(),
+            closed: Vec::new(),
         };
-        tokio::spawn(conversation.run());
+        connection.runtime().spawn(task.run());
         Ok(Self {
             connection,
-            incarnation,
-            questions,
-            _wanted,
+            incarnation: welcome.incarnation,
+            generation,
+            commands,
+            last_request,
+            timeout: config.timeout,
         })
     }
 
@@ -96,107 +137,178 @@ impl Session {
         let after = after.into();
         match self.ask(Request::List { after }).await? {
             Answer::Page(entries, more) => Ok((entries, more)),
-            Answer::Opened(_) => Err(out_of_turn()),
+            _ => Err(out_of_turn()),
         }
     }
 
+    /// Waits for as long as the owner keeps answering the requests that are ahead of this one.
     async fn ask(&self, request: Request) -> Result<Answer> {
-        let (asker, answer) = oneshot::channel();
-        let _ = self.questions.send(Question { request, asker }).await;
-        match answer.await {
-            Ok(answer) => answer,
-            Err(_) => Err(self.connection.closed().await),
+        let runtime = self.connection.runtime();
+        let (asker, mut answer) = oneshot::channel();
+        let _ = (self.commands).send(Command::Ask(Question { request, asker }));
+        let mut left = self.timeout;
+        while !left.is_zero() {
+            match runtime.timeout(left, &mut answer).await? {
+                Some(Ok(answer)) => return answer,
+                Some(Err(_)) => return Err(self.connection.closed().await),
+                None => {
+                    let silence = runtime.now() - *self.last_request.lock();
+                    left = self.timeout.saturating_sub(silence);
+                }
+            }
         }
+        let message = format!(
+            "the owner at {} kept this end waiting {:?} (`ClientBuilder::timeout`) for an answer: \
+             its program is stalled, or the link is down",
+            self.connection.peer_addr(),
+            self.timeout
+        );
+        Err(Error::new(ErrorKind::TimedOut, message))
     }
 }
 
-struct Conversation {
+impl Drop for Session {
+    fn drop(&mut self) {
+        let _ = self.commands.send(Command::End);
+    }
+}
+
+impl ClientHold {
+    /// See [`Binding::watch`].
+    pub(super) fn watch(&self, arguments: &[u64]) -> Option<BoxFuture<'static, bool>> {
+        self.owner_sends_notices.then(|| {
+            let (id, arguments) = (self.id, arguments.to_vec());
+            let (request, (asker, answer)) = (Request::Watch { id, arguments }, oneshot::channel());
+            let _ = (self.commands).send(Command::Ask(Question { request, asker }));
+            (answer.map(|answer| matches!(answer, Ok(Ok(Answer::Watching(true)))))).boxed()
+        })
+    }
+}
+
+impl Drop for ClientHold {
+    fn drop(&mut self) {
+        let _ = self.commands.send(Command::Close(self.id));
+    }
+}
+
+struct SessionTask {
     connection: Connection,
     messages: Messages,
-    asked: mpsc::Receiver<Question>,
-    dismissed: oneshot::Receiver<()>,
-    closer: mpsc::UnboundedSender<u64>,
-    /// The ids of bindings that have been dropped.
-    closed: mpsc::UnboundedReceiver<u64>,
+    owner_sends_notices: bool,
+    /// The sending end of `inbox`, for the holds that it makes.
+    commands: mpsc::UnboundedSender<Command>,
+    inbox: mpsc::UnboundedReceiver<Command>,
+    last_request: Arc<Mutex<Instant>>,
     awaited: Option<Awaited>,
-    /// The fate of each open object, and how many bindings share it.
-    open: BTreeMap<u64, (Arc<SetOnce<Fate>>, usize)>,
-    /// Withdrawals that are yet to be acknowledged.
+    /// The notices of each open object, and how many bindings share them.
+    open: BTreeMap<u64, (Arc<Notices>, usize)>,
+    /// Questions that are yet to be sent.
+    questions: VecDeque<Question>,
+    /// The ids of withdrawals that are yet to be acknowledged.
     heard: Vec<u64>,
+    /// The ids of bindings that have been dropped, and are yet to be closed.
+    closed: Vec<u64>,
 }
 
 /// What the next reply is for.
 enum Awaited {
     Question(Question),
-    /// An empty `Close`, after which these can be closed.
+    /// An empty Close, after which these can be closed.
     Barrier(Vec<u64>),
     Done,
 }
 
-enum Event {
+enum SessionEvent {
     Reply(Result<Reply>),
-    Asked(Question),
-    Heard(Vec<u64>),
-    Closed(Vec<u64>),
-    Ended,
+    Command(Command),
+    /// No request is under way, and this one is next.
+    Due(Request, Awaited),
 }
 
-impl Conversation {
+impl SessionTask {
     async fn run(mut self) {
-        let ended = self.converse().await;
+        let ended = self.exchange_messages().await;
         let _ = self.connection.close().await;
         if let (Err(error), Some(Awaited::Question(question))) = (ended, self.awaited.take()) {
             let _ = question.asker.send(Err(error));
         }
-        for (fate, _) in self.open.values() {
-            let _ = fate.set(Fate::Disconnected);
-        }
     }
 
-    /// Fails if the owner breaks the format. The connection knows of any other end.
-    async fn converse(&mut self) -> Result<()> {
-        loop {
-            let (request, awaited) = match poll_fn(|cx| self.poll_event(cx)).await {
-                Event::Ended => return Ok(()),
-                Event::Reply(reply) => match self.take(reply?)? {
+    /// Fails if the owner breaks the format. The connection knows the cause of any other end.
+    async fn exchange_messages(&mut self) -> Result<()> {
+        while let Some(event) = poll_fn(|cx| self.poll_event(cx)).await {
+            let (request, awaited) = match event {
+                SessionEvent::Due(request, awaited) => (request, awaited),
+                SessionEvent::Reply(reply) => match self.take(reply?)? {
                     Some(ids) => (Request::Close(ids), Awaited::Done),
                     None => continue,
                 },
-                Event::Asked(question) if question.asker.is_closed() => continue,
-                Event::Asked(question) => (question.request.clone(), Awaited::Question(question)),
-                Event::Heard(ids) => (Request::Heard(ids), Awaited::Done),
-                // A dropped future may have left an operation in flight, which a SEND can overtake.
-                // But requests complete in order, so it has run once an earlier SEND has completed.
-                Event::Closed(ids) => (Request::Close(Vec::new()), Awaited::Barrier(ids)),
+                SessionEvent::Command(Command::Ask(question)) => {
+                    self.queue(question);
+                    continue;
+                }
+                SessionEvent::Command(Command::Close(id)) => {
+                    self.closed.push(id);
+                    continue;
+                }
+                SessionEvent::Command(Command::End) => break,
             };
             self.awaited = Some(awaited);
+            *self.last_request.lock() = Instant::now();
             if self.connection.send_slice(&request.encode()).await.is_err() {
-                return Ok(());
+                break;
             }
+        }
+        Ok(())
+    }
+
+    /// The next event, or `None` once the connection has ended.
+    fn poll_event(&mut self, cx: &mut Context<'_>) -> Poll<Option<SessionEvent>> {
+        if let Poll::Ready(message) = self.messages.poll_next_unpin(cx) {
+            let reply = message
+                .and_then(Result::ok)
+                .map(|bytes| Reply::decode(&bytes));
+            return Poll::Ready(reply.map(SessionEvent::Reply));
+        }
+        if let Poll::Ready(command) = self.inbox.poll_recv(cx) {
+            return Poll::Ready(command.map(SessionEvent::Command));
+        }
+        match self.next_request() {
+            Some((request, awaited)) => Poll::Ready(Some(SessionEvent::Due(request, awaited))),
+            None => Poll::Pending,
         }
     }
 
-    fn poll_event(&mut self, cx: &mut Context<'_>) -> Poll<Event> {
-        if self.dismissed.poll_unpin(cx).is_ready() {
-            return Poll::Ready(Event::Ended);
+    fn queue(&mut self, question: Question) {
+        // Callers that have given up on a stalled owner must not fill the memory.
+        if self.questions.len() == self.questions.capacity() {
+            self.questions.retain(|queued| !queued.asker.is_closed());
+            self.questions.reserve(self.questions.len());
         }
-        match self.messages.poll_next_unpin(cx) {
-            Poll::Ready(Some(Ok(message))) => {
-                return Poll::Ready(Event::Reply(Reply::decode(&message)));
-            }
-            Poll::Ready(_) => return Poll::Ready(Event::Ended),
-            Poll::Pending if self.awaited.is_some() => return Poll::Pending,
-            Poll::Pending => {}
+        match question.request {
+            // Until the owner has this one, a waiter that leaves costs the others its lease.
+            Request::Watch { .. } => self.questions.push_front(question),
+            _ => self.questions.push_back(question),
+        }
+    }
+
+    fn next_request(&mut self) -> Option<(Request, Awaited)> {
+        let some_of = |ids: &mut Vec<u64>| ids.split_off(ids.len().saturating_sub(MAX_IDS));
+        if self.awaited.is_some() {
+            return None;
         }
         if !self.heard.is_empty() {
-            let rest = self.heard.len().saturating_sub(MAX_IDS);
-            return Poll::Ready(Event::Heard(self.heard.split_off(rest)));
+            return Some((Request::Heard(some_of(&mut self.heard)), Awaited::Done));
         }
-        let mut ids = Vec::new();
-        if self.closed.poll_recv_many(cx, &mut ids, MAX_IDS).is_ready() {
-            return Poll::Ready(Event::Closed(ids));
+        if !self.closed.is_empty() {
+            // A dropped future may have left an operation in flight, which a SEND can overtake.
+            // But requests complete in order, so it has run once an earlier SEND has completed.
+            let ids = some_of(&mut self.closed);
+            return Some((Request::Close(Vec::new()), Awaited::Barrier(ids)));
         }
-        Poll::Ready(ready!(self.asked.poll_recv(cx)).map_or(Event::Ended, Event::Asked))
+        let mut questions = std::iter::from_fn(|| self.questions.pop_front());
+        let question = questions.find(|question| !question.asker.is_closed())?;
+        Some((question.request.clone(), Awaited::Question(question)))
     }
 
     /// Acts on a message of the owner, and gives the ids that can be closed now.
@@ -208,9 +320,15 @@ impl Conversation {
         let answer = match (reply, asked) {
             (Reply::UnknownNotice, _) => return Ok(None),
             (Reply::WithdrawalNotice(id), _) => {
-                let fate = self.open.get(&id).map(|(fate, _)| fate);
-                if fate.is_some_and(|fate| fate.set(Fate::Withdrawn).is_ok()) {
+                let notices = self.open.get(&id).map(|(notices, _)| notices);
+                if notices.is_some_and(|notices| notices.withdrawn.set(()).is_ok()) {
                     self.heard.push(id);
+                }
+                return Ok(None);
+            }
+            (Reply::ChangeNotice { id, value }, _) => {
+                if let Some((notices, _)) = self.open.get(&id) {
+                    notices.changed.send_replace(value);
                 }
                 return Ok(None);
             }
@@ -230,6 +348,8 @@ impl Conversation {
             (Reply::Page { more, entries }, Some(Request::List { .. })) => {
                 Ok(Answer::Page(entries, more))
             }
+            (Reply::Done, Some(Request::Watch { .. })) => Ok(Answer::Watching(true)),
+            (Reply::Refused(_), Some(Request::Watch { .. })) => Ok(Answer::Watching(false)),
             _ => return Err(out_of_turn()),
         };
         if let Some(Awaited::Question(question)) = self.awaited.take() {
@@ -239,28 +359,28 @@ impl Conversation {
     }
 
     fn bind(&mut self, id: u64, kind: Kind, parts: Vec<Descriptor>) -> Result<Binding> {
-        let due = if kind == Kind::Lock { 2 } else { 1 };
-        if id == 0 || parts.len() != due {
+        if id == 0 || parts.len() != kind.parts().len() {
             let why = format!("it gives a {kind} the id {id} and {} parts", parts.len());
             return Err(malformed(&why));
         }
-        let check = |descriptor| {
+        let check = |(descriptor, part_type): (Descriptor, &PartType)| {
             let part = self.connection.remote_region(descriptor)?;
-            if kind != Kind::Region {
+            if *part_type == PartType::Word {
                 part.atomic_u64(0)?;
             }
             Ok(part)
         };
-        let parts = parts.into_iter().map(check).collect::<Result<_>>();
-        let parts = parts.map_err(|error| malformed(&error.to_string()))?;
-        let (fate, count) = self.open.entry(id).or_default();
+        let parts = parts.into_iter().zip(kind.parts()).map(check);
+        let parts =
+            (parts.collect::<Result<_>>()).map_err(|error| malformed(&error.to_string()))?;
+        let (notices, count) = self.open.entry(id).or_default();
         *count += 1;
-        Ok(Binding {
+        let hold = Hold::Client(ClientHold {
             id,
-            parts,
-            fate: Arc::clone(fate),
-            _hold: Hold::Client(id, self.closer.clone()),
-        })
+            commands: self.commands.clone(),
+            owner_sends_notices: self.owner_sends_notices,
+        });
+        Ok(Binding::new(id, parts, Arc::clone(notices), hold))
     }
 
     fn forget(&mut self, id: u64) {

@@ -15,8 +15,29 @@ pub(super) const MAX_REPLY_LEN: usize = 4096;
 /// The most ids in one request.
 pub(super) const MAX_IDS: usize = 120;
 
-/// Tells one life of a directory from all others.
+/// Marks the optional part of a request to connect, in which a client says who it is.
+const CLIENT_TAG: [u8; 4] = *b"CLID";
+/// The bit by which an accept says that the owner takes [`Request::Watch`].
+const SENDS_NOTICES: u8 = 1;
+
+/// A random number that tells a directory from all others, and so shows a restart of its owner.
 pub(super) type Incarnation = [u8; 16];
+
+/// Tells the connections of one reconnecting client from those of others, and puts them in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct ConnectionId {
+    /// A random number that the client keeps.
+    pub(super) client: [u8; 16],
+    /// Higher in each attempt to connect.
+    pub(super) generation: u64,
+}
+
+/// What an accept says about the owner.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Welcome {
+    pub(super) incarnation: Incarnation,
+    pub(super) sends_notices: bool,
+}
 
 /// From the client. Each gets one reply.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -34,6 +55,11 @@ pub(super) enum Request {
     Close(Vec<u64>),
     /// The client starts no more operations on these withdrawn objects.
     Heard(Vec<u64>),
+    /// Asks for notices of change about an object that is held. The arguments depend on its kind.
+    Watch {
+        id: u64,
+        arguments: Vec<u64>,
+    },
     Unknown,
 }
 
@@ -45,45 +71,65 @@ pub(super) enum Reply {
     Page { more: bool, entries: Vec<Entry> },
     Refused(Refusal),
     WithdrawalNotice(u64),
+    ChangeNotice { id: u64, value: u64 },
     UnknownNotice,
 }
 
-/// The private data of a request to connect: the oldest and the newest version that it speaks.
-pub(super) fn hello() -> Vec<u8> {
-    [&MAGIC[..], &VERSION.to_be_bytes(), &VERSION.to_be_bytes()].concat()
+/// The private data of a request to connect: the oldest and the newest version that the client
+/// speaks, and who it is if it reconnects.
+pub(super) fn hello(id: Option<ConnectionId>) -> Vec<u8> {
+    let mut out = [&MAGIC[..], &VERSION.to_be_bytes(), &VERSION.to_be_bytes()].concat();
+    if let Some(ConnectionId { client, generation }) = id {
+        out.extend([&CLIENT_TAG[..], &client, &generation.to_be_bytes()].concat());
+    }
+    out
+}
+
+/// Who a [`hello`] says that it is from, if it does.
+pub(super) fn read_connection_id(hello: &[u8]) -> Option<ConnectionId> {
+    let after_versions = hello.get(MAGIC.len() + 4..)?;
+    let mut decoder = Decoder(after_versions.strip_prefix(&CLIENT_TAG)?);
+    Some(ConnectionId {
+        client: decoder.array().ok()?,
+        generation: decoder.u64().ok()?,
+    })
 }
 
 /// The private data of an accept.
 pub(super) fn welcome(incarnation: Incarnation) -> Vec<u8> {
-    [&MAGIC[..], &VERSION.to_be_bytes(), &incarnation].concat()
+    let version = VERSION.to_be_bytes();
+    [&MAGIC[..], &version, &incarnation, &[SENDS_NOTICES]].concat()
 }
 
 /// The private data of a reject: the owner's versions, and a line for whoever prints it.
 pub(super) fn farewell() -> Vec<u8> {
-    [&hello()[..], b"named objects: use names::Client"].concat()
+    [&hello(None)[..], b"named objects: use names::Client"].concat()
 }
 
 /// Checks that a [`hello`] or a [`farewell`] has a version in common with this end.
 pub(super) fn check_versions(data: &[u8]) -> Result<()> {
-    let Some(mut reader) = data.strip_prefix(&MAGIC).map(Reader) else {
+    let Some(mut decoder) = data.strip_prefix(&MAGIC).map(Decoder) else {
         return Err(invalid("the peer is not a client of named objects"));
     };
-    let (oldest, newest) = (reader.u16()?, reader.u16()?);
+    let (oldest, newest) = (decoder.u16()?, decoder.u16()?);
     match (oldest..=newest).contains(&VERSION) {
         true => Ok(()),
         false => Err(other_version(&format!("versions {oldest} to {newest}"))),
     }
 }
 
-pub(super) fn read_welcome(data: &[u8]) -> Result<Incarnation> {
-    let Some(mut reader) = data.strip_prefix(&MAGIC).map(Reader) else {
+pub(super) fn read_welcome(data: &[u8]) -> Result<Welcome> {
+    let Some(mut decoder) = data.strip_prefix(&MAGIC).map(Decoder) else {
         return Err(invalid(
             "the peer accepts connections but publishes no named objects: it has to serve a \
              `names::Directory`, as `tokio-rdma serve` does",
         ));
     };
-    match reader.u16()? {
-        VERSION => reader.array(),
+    match decoder.u16()? {
+        VERSION => Ok(Welcome {
+            incarnation: decoder.array()?,
+            sends_notices: decoder.u8().is_ok_and(|flags| flags & SENDS_NOTICES != 0),
+        }),
         version => Err(other_version(&format!("version {version}"))),
     }
 }
@@ -111,24 +157,33 @@ impl Request {
             }
             Self::Close(ids) => put_ids(&mut out, 0x03, ids),
             Self::Heard(ids) => put_ids(&mut out, 0x04, ids),
+            Self::Watch { id, arguments } => {
+                out.push(0x05);
+                out.extend(id.to_be_bytes());
+                put_numbers(&mut out, arguments);
+            }
             Self::Unknown => out.push(0x7f),
         }
         out
     }
 
     pub(super) fn decode(message: &[u8]) -> Result<Self> {
-        let mut reader = Reader(message);
-        Ok(match reader.u8()? {
+        let mut decoder = Decoder(message);
+        Ok(match decoder.u8()? {
             0x01 => Self::Open {
-                kind: reader.kind()?,
-                id: Some(reader.u64()?).filter(|&id| id != 0),
-                name: reader.text()?,
+                kind: decoder.kind()?,
+                id: Some(decoder.u64()?).filter(|&id| id != 0),
+                name: decoder.text()?,
             },
             0x02 => Self::List {
-                after: reader.text()?,
+                after: decoder.text()?,
             },
-            0x03 => Self::Close(reader.list(Reader::u64)?),
-            0x04 => Self::Heard(reader.list(Reader::u64)?),
+            0x03 => Self::Close(decoder.list(Decoder::u64)?),
+            0x04 => Self::Heard(decoder.list(Decoder::u64)?),
+            0x05 => Self::Watch {
+                id: decoder.u64()?,
+                arguments: decoder.list(Decoder::u64)?,
+            },
             _ => Self::Unknown,
         })
     }
@@ -177,49 +232,50 @@ impl Reply {
                 out.push(0xc0);
                 out.extend(id.to_be_bytes());
             }
+            Self::ChangeNotice { id, value } => {
+                out.push(0xc1);
+                out.extend(
+                    [id, value]
+                        .map(|number| number.to_be_bytes())
+                        .as_flattened(),
+                );
+            }
             Self::UnknownNotice => out.push(0xff),
         }
         out
     }
 
     pub(super) fn decode(message: &[u8]) -> Result<Self> {
-        let mut reader = Reader(message);
-        Ok(match reader.u8()? {
+        let mut decoder = Decoder(message);
+        Ok(match decoder.u8()? {
             0x80 => Self::Done,
             0x81 => Self::Opened {
-                id: reader.u64()?,
-                parts: reader.list(Reader::descriptor)?,
+                id: decoder.u64()?,
+                parts: decoder.list(Decoder::descriptor)?,
             },
             0x82 => Self::Page {
-                more: reader.u8()? != 0,
-                entries: reader.list(Reader::entry)?,
+                more: decoder.u8()? != 0,
+                entries: decoder.list(Decoder::entry)?,
             },
             0x83 => Self::Refused(Refusal::NotFound {
-                total: u32::from_be_bytes(reader.array()?),
-                nearby: reader.list(Reader::entry)?,
+                total: u32::from_be_bytes(decoder.array()?),
+                nearby: decoder.list(Decoder::entry)?,
             }),
-            0x84 => Self::Refused(Refusal::WrongKind(reader.kind()?)),
+            0x84 => Self::Refused(Refusal::WrongKind(decoder.kind()?)),
             0x85 => Self::Refused(Refusal::Withdrawn),
-            0x86 => Self::Refused(Refusal::Failed(reader.text()?)),
-            0xc0 => Self::WithdrawalNotice(reader.u64()?),
-            0xc1.. => Self::UnknownNotice,
+            0x86 => Self::Refused(Refusal::Failed(decoder.text()?)),
+            0xc0 => Self::WithdrawalNotice(decoder.u64()?),
+            0xc1 => Self::ChangeNotice {
+                id: decoder.u64()?,
+                value: decoder.u64()?,
+            },
+            0xc2.. => Self::UnknownNotice,
             other => return Err(malformed(&format!("its type is {other:#04x}"))),
         })
     }
 }
 
-impl Kind {
-    fn code(self) -> u8 {
-        match self {
-            Self::Unknown => 0,
-            Self::Counter => 1,
-            Self::Lock => 2,
-            Self::Region => 3,
-        }
-    }
-}
-
-/// A name always fits. Other text is cut short.
+/// Writes up to 255 bytes of `text`, which is all of any name.
 fn put_text(out: &mut Vec<u8>, text: &str) {
     let fits = |&len: &u8| text.is_char_boundary(len.into());
     let len = (0..=u8::MAX).rev().find(fits).unwrap_or(0);
@@ -235,7 +291,11 @@ fn put_list<T>(out: &mut Vec<u8>, items: &[T], put: impl Fn(&mut Vec<u8>, &T)) {
 
 fn put_ids(out: &mut Vec<u8>, message_type: u8, ids: &[u64]) {
     out.push(message_type);
-    put_list(out, ids, |out, id| out.extend(id.to_be_bytes()));
+    put_numbers(out, ids);
+}
+
+fn put_numbers(out: &mut Vec<u8>, numbers: &[u64]) {
+    put_list(out, numbers, |out, number| out.extend(number.to_be_bytes()));
 }
 
 fn put_entry(out: &mut Vec<u8>, entry: &Entry) {
@@ -244,9 +304,9 @@ fn put_entry(out: &mut Vec<u8>, entry: &Entry) {
 }
 
 /// What is left of a message. Bytes after its last field are for later releases, and ignored.
-struct Reader<'a>(&'a [u8]);
+struct Decoder<'a>(&'a [u8]);
 
-impl Reader<'_> {
+impl Decoder<'_> {
     fn bytes(&mut self, len: usize) -> Result<&[u8]> {
         let bytes = self.0.split_off(..len);
         bytes.ok_or_else(|| malformed("it ends inside a field"))
@@ -271,10 +331,7 @@ impl Reader<'_> {
     }
 
     fn kind(&mut self) -> Result<Kind> {
-        let code = self.u8()?;
-        let known = [Kind::Counter, Kind::Lock, Kind::Region];
-        let found = known.into_iter().find(|kind| kind.code() == code);
-        Ok(found.unwrap_or(Kind::Unknown))
+        self.u8().map(Kind::from_code)
     }
 
     fn text(&mut self) -> Result<String> {

@@ -10,23 +10,25 @@ use crate::api::remote::RemoteRegion;
 use crate::api::shared_region::SharedRegion;
 use crate::base::error::Result;
 use crate::base::mutex::Mutex;
+use crate::base::runtime::Runtime;
 use crate::memory::{Access, Descriptor};
 
 const WORD: usize = size_of::<u64>();
-/// A cache line and a word. So no two words share a line, and 512 in a row all differ in their low
-/// 12 address bits, by which cards serialise atomics.
+/// The distance between two words, which is a cache line and a word. So no two share a line, and 512
+/// in a row all differ in their low 12 address bits, by which cards serialise atomics.
 const STRIDE: usize = 64 + WORD;
-/// The least and the most words in a slab. Each is as large as all before it.
+/// The least and the most words in a slab. Between these, each is as large as all before it together.
 const SLAB_WORDS: (usize, usize) = (512, 65_536);
 
-#[derive(Debug)]
-pub(super) struct Words {
+pub(crate) struct WordStore {
     endpoint: Endpoint,
-    stock: Mutex<Stock>,
+    free: Mutex<FreeList>,
+    /// The runtime that has accepted the latest client.
+    serving: Mutex<Option<Runtime>>,
 }
 
-#[derive(Debug, Default)]
-struct Stock {
+#[derive(Default)]
+struct FreeList {
     /// Words that have been used, and that nothing can reach any more.
     returned: VecDeque<Place>,
     /// The first word of the newest slab that has never been used.
@@ -34,71 +36,84 @@ struct Stock {
     capacity: usize,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 struct Place {
     slab: Arc<Slab>,
     offset: usize,
 }
 
-#[derive(Debug)]
 struct Slab {
     region: SharedRegion,
     /// Whether a device may be at work on it, so that the CPU must not write.
-    live: Mutex<bool>,
-    /// The slab through the owner's private connection.
-    own_view: tokio::sync::Mutex<Option<RemoteRegion>>,
+    is_live: Mutex<bool>,
+    /// Keeps the loopback connection open between uses.
+    loopback: Mutex<Option<Connection>>,
 }
 
 /// A word in use, which goes back to the store when this is dropped.
-#[derive(Debug)]
-pub(super) struct Word {
+pub(crate) struct Word {
     place: Place,
-    store: Arc<Words>,
-    retired: AtomicBool,
+    store: Arc<WordStore>,
+    is_retired: AtomicBool,
 }
 
-impl Words {
+impl WordStore {
     pub(super) fn new(endpoint: &Endpoint) -> Arc<Self> {
         Arc::new(Self {
             endpoint: endpoint.clone(),
-            stock: Mutex::default(),
+            free: Mutex::default(),
+            serving: Mutex::default(),
         })
     }
 
+    /// The runtime for the owner's own connections and tasks. That which serves the clients comes
+    /// first, because a caller's may stand still between calls.
+    pub(crate) fn runtime(&self) -> Result<Runtime> {
+        let serving = self.serving.lock().clone();
+        let serving = serving.filter(|runtime| !runtime.is_gone());
+        serving.map_or_else(|| self.endpoint.runtime(), Ok)
+    }
+
+    pub(super) fn set_serving_runtime(&self, runtime: &Runtime) {
+        *self.serving.lock() = Some(runtime.clone());
+    }
+
     /// A word that holds `value`.
-    pub(super) async fn take(self: &Arc<Self>, value: u64) -> Result<Word> {
+    pub(crate) async fn take(self: &Arc<Self>, value: u64) -> Result<Word> {
         let (place, is_fresh) = self.next_place()?;
         let word = Word {
             place,
             store: Arc::clone(self),
-            retired: AtomicBool::new(false),
+            is_retired: AtomicBool::new(false),
         };
-        if !(is_fresh && value == 0) {
-            word.initialise(value).await?;
+        if (is_fresh && value == 0) || word.store_by_cpu(value)? {
+            return Ok(word);
         }
-        Ok(word)
+        // In a task, so that the word does not go back to the store with an atomic in flight.
+        self.runtime()?.spawn(word.store_by_device(value)).await?
     }
 
+    /// A free word, and whether it has never been used and so holds 0.
     fn next_place(&self) -> Result<(Place, bool)> {
-        let mut stock = self.stock.lock();
-        if let Some(place) = stock.returned.pop_front() {
+        let mut free = self.free.lock();
+        if let Some(place) = free.returned.pop_front() {
             return Ok((place, false));
         }
-        let place = match stock.fresh.take() {
+        let place = match free.fresh.take() {
             Some(place) => place,
             None => {
-                let words = stock.capacity.clamp(SLAB_WORDS.0, SLAB_WORDS.1);
+                let words = free.capacity.clamp(SLAB_WORDS.0, SLAB_WORDS.1);
                 let slab = Arc::new(Slab {
                     region: self.endpoint.share(words * STRIDE, Access::ATOMIC)?,
-                    live: Mutex::new(false),
-                    own_view: Default::default(),
+                    is_live: Mutex::new(false),
+                    loopback: Mutex::default(),
                 });
-                stock.capacity += words;
+                free.capacity += words;
                 Place { slab, offset: 0 }
             }
         };
         let offset = place.offset + STRIDE;
-        stock.fresh = (offset < place.slab.region.len()).then(|| Place {
+        free.fresh = (offset < place.slab.region.len()).then(|| Place {
             slab: Arc::clone(&place.slab),
             offset,
         });
@@ -108,44 +123,39 @@ impl Words {
 
 impl Slab {
     fn go_live(&self) -> &SharedRegion {
-        *self.live.lock() = true;
+        *self.is_live.lock() = true;
         &self.region
     }
 }
 
 impl Word {
-    async fn initialise(&self, value: u64) -> Result<()> {
+    /// Stores `value` unless a device may be at work on the slab, and says whether it did. This
+    /// ties the slab to no device, so that the first client can pick one.
+    fn store_by_cpu(&self, value: u64) -> Result<bool> {
         let Place { slab, offset } = &self.place;
-        // For as long as it can be, so that the first client picks the slab's device.
-        {
-            let live = slab.live.lock();
-            if !*live {
-                return slab.region.write_slice(*offset, &value.to_ne_bytes());
-            }
+        let is_live = slab.is_live.lock();
+        if !*is_live {
+            slab.region.write_slice(*offset, &value.to_ne_bytes())?;
         }
-        let word = self.own_view().await?.atomic_u64(0)?;
-        // A dropped future of the owner may have left an atomic on this word in flight. Requests
-        // complete in order, so it has run once this has.
-        word.load().await?;
-        word.store(value).await
+        Ok(!*is_live)
     }
 
-    /// The word through the owner's private connection.
-    pub(super) async fn own_view(&self) -> Result<RemoteRegion> {
+    async fn store_by_device(mut self, value: u64) -> Result<Self> {
+        let word = self.through_loopback().await?.atomic_u64(0)?;
+        // Unless the store completes, it may yet take effect at any time.
+        self.retire();
+        word.store(value).await?;
+        *self.is_retired.get_mut() = false;
+        Ok(self)
+    }
+
+    /// The word as the owner's loopback connection reaches it.
+    pub(super) async fn through_loopback(&self) -> Result<RemoteRegion> {
         let Place { slab, offset } = &self.place;
-        let mut known = slab.own_view.lock().await;
-        if let Some(broken) = known.as_ref().filter(|view| view.connection().is_closed()) {
-            broken.connection().closed().await;
-            *known = None;
-        }
-        let view = match &*known {
-            Some(view) => view,
-            None => {
-                let first = slab.go_live().atomic_u64(0).await?;
-                known.insert(first.connection().offered_region()?)
-            }
-        };
-        view.slice(*offset..offset + WORD)
+        let connection = slab.go_live().atomic_u64(0).await?.connection().clone();
+        let word = connection.offered_region()?.slice(*offset..offset + WORD);
+        *slab.loopback.lock() = Some(connection);
+        word
     }
 
     /// Lets the peer of `connection` reach the word.
@@ -161,21 +171,21 @@ impl Word {
     }
 
     /// The value as the CPU sees it.
-    pub(super) fn peek(&self) -> Result<u64> {
+    pub(crate) fn peek(&self) -> Result<u64> {
         self.place.slab.region.load_u64(self.place.offset)
     }
 
     /// Keeps the word from ever being used again.
     pub(super) fn retire(&self) {
-        self.retired.store(true, Ordering::Relaxed);
+        self.is_retired.store(true, Ordering::Relaxed);
     }
 }
 
 impl Drop for Word {
     fn drop(&mut self) {
-        if !*self.retired.get_mut() {
+        if !*self.is_retired.get_mut() {
             let place = self.place.clone();
-            self.store.stock.lock().returned.push_back(place);
+            self.store.free.lock().returned.push_back(place);
         }
     }
 }

@@ -1,8 +1,8 @@
 //! A [`Sequencer`] and a [`Mutex`] for processes on many hosts, made of plain 64-bit atomics.
 //!
-//! Both work on [named objects](crate::names), and the owner's CPU takes no part in them. **All their
-//! state lives in the owner's memory, and goes with it:** their guarantees hold within one life of
-//! the owner.
+//! Both work on [named objects](crate::names). The owner's CPU takes no part in an id, or in a lock
+//! that is free. **All their state lives in the owner's memory, and goes with it:** their guarantees
+//! hold until the owner restarts.
 //!
 //! ```
 #![doc = doc_directory!()]
@@ -17,14 +17,10 @@
 //! # Ok(()) }
 //! ```
 
-mod guard;
+mod blocks;
 mod mutex;
-mod protocol;
 mod sequencer;
-mod tenure;
 
-pub use guard::MutexGuard;
-pub use mutex::Mutex;
-pub(crate) use mutex::OpenLocks;
-pub(crate) use protocol::{TOKEN_LIMIT, free_lock};
+pub use mutex::{Mutex, MutexGuard};
+pub(crate) use mutex::{OpenLocks, OwnedLocks};
 pub use sequencer::Sequencer;

@@ -3,15 +3,14 @@
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use futures::FutureExt;
-use tokio::sync::Mutex;
-use tokio::task::JoinHandle;
+use tokio::task::coop;
 
-use super::guard::runtime_gone;
+use super::blocks::Blocks;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::names::Counter;
+use crate::names::handle::{after_yield, attempt};
 
 /// Where ids end. A sequencer stops adding once it has seen the counter here, so the upper half of
 /// the range takes up what was under way, and the counter never wraps.
@@ -25,7 +24,7 @@ const LARGEST_BLOCK: u64 = 1 << 32;
 /// and unused blocks leave gaps. Strict and leased sequencers can share a counter, which nothing
 /// else may lower or push past 2⁶³.
 ///
-/// Clones are the same sequencer.
+/// Clones are the same sequencer. As with a `Counter`, give each task one of its own.
 ///
 /// ```
 #[doc = doc_directory!()]
@@ -36,33 +35,44 @@ const LARGEST_BLOCK: u64 = 1 << 32;
 /// let strict = Sequencer::strict(counter).await?;
 /// assert_eq!(leased.next_id().await?, 0);
 /// assert_eq!(strict.next_id().await?, 100);
-/// assert_eq!(leased.next_id().await?, 1);
+/// assert_eq!(leased.next_range(10).await?, 1..11);
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
 pub struct Sequencer {
-    source: Arc<Source>,
+    source: IdSource,
     blocks: Option<Arc<Blocks>>,
 }
 
-struct Source {
-    counter: Counter,
-    is_exhausted: AtomicBool,
+/// A counter that ids are taken from.
+#[derive(Clone)]
+pub(super) struct IdSource {
+    pub(super) counter: Counter,
+    is_exhausted: Arc<AtomicBool>,
 }
 
-struct Blocks {
-    size: u64,
-    stock: Mutex<Stock>,
-    /// How many refills have failed with a caller waiting.
-    failures: AtomicU64,
-}
-
-#[derive(Default)]
-struct Stock {
-    ids: Range<u64>,
-    /// The next block, on its way or here.
-    refill: Option<JoinHandle<Result<Range<u64>>>>,
-    last_failure: Option<Error>,
+/// Takes `$count` ids in a row, and gives the first. It is a macro because each layer of `async fn`
+/// costs every id time.
+macro_rules! first_id {
+    ($sequencer:expr, $count:expr) => {{
+        let Sequencer { source, blocks } = $sequencer;
+        if let Some(blocks) = blocks {
+            // Most calls wait for nothing, and a loop of them must still let other tasks run.
+            coop::consume_budget().await;
+            source.counter.check()?;
+            match blocks.take($count) {
+                Some(first) => Ok(first),
+                None => blocks.wait_for($count).await,
+            }
+        } else if source.is_exhausted() {
+            Err(after_yield(source.exhausted()).await)
+        } else {
+            match attempt!(source.counter, |word| word.remote.fetch_add($count).await) {
+                Ok(first) if first > ID_LIMIT - $count => Err(source.exhausted()),
+                first => first,
+            }
+        }
+    }};
 }
 
 impl Sequencer {
@@ -73,15 +83,17 @@ impl Sequencer {
     ///
     /// Dropping the future changes nothing.
     pub async fn strict(counter: Counter) -> Result<Self> {
-        let source = Source {
-            is_exhausted: AtomicBool::new(counter.load().await? >= ID_LIMIT),
+        let source = IdSource {
+            is_exhausted: Arc::new(AtomicBool::new(counter.load().await? >= ID_LIMIT)),
             counter,
         };
-        source.check()?;
-        Ok(Self {
-            source: Arc::new(source),
-            blocks: None,
-        })
+        match source.is_exhausted() {
+            true => Err(source.exhausted()),
+            false => Ok(Self {
+                source,
+                blocks: None,
+            }),
+        }
     }
 
     /// A sequencer that takes `block` ids at a time, from 1 to 2³², and hands them out locally. It
@@ -92,17 +104,10 @@ impl Sequencer {
     ///
     /// Dropping the future changes nothing.
     pub async fn leased(counter: Counter, block: u64) -> Result<Self> {
-        if !(1..=LARGEST_BLOCK).contains(&block) {
-            let message = format!("a block of {block} ids is refused: it must hold from 1 to 2^32");
-            return Err(Error::new(ErrorKind::InvalidInput, message));
-        }
-        let blocks = Some(Arc::new(Blocks {
-            size: block,
-            stock: Mutex::default(),
-            failures: AtomicU64::new(0),
-        }));
-        let strict = Self::strict(counter).await?;
-        Ok(Self { blocks, ..strict })
+        check_count("block", block)?;
+        let Self { source, .. } = Self::strict(counter).await?;
+        let blocks = Some(Blocks::new(source.clone(), block));
+        Ok(Self { source, blocks })
     }
 
     /// The next id. After a failure it is safe to call this again.
@@ -110,83 +115,57 @@ impl Sequencer {
     /// # Cancel safety
     ///
     /// Dropping the future at worst leaves a gap.
+    #[inline]
     pub async fn next_id(&self) -> Result<u64> {
-        match &self.blocks {
-            Some(blocks) => blocks.next_id(&self.source).await,
-            None => Ok(self.source.take(1).await?.start),
-        }
+        first_id!(self, 1)
+    }
+
+    /// `count` ids in a row, from 1 to 2³², at the cost of one. They are in the order that single ids
+    /// are in. After a failure it is safe to call this again.
+    ///
+    /// A leased sequencer skips what is left of its block if the range does not fit.
+    ///
+    /// # Cancel safety
+    ///
+    /// Dropping the future at worst leaves a gap.
+    pub async fn next_range(&self, count: u64) -> Result<Range<u64>> {
+        check_count("range", count)?;
+        first_id!(self, count).map(|first| first..first + count)
     }
 }
 
-impl Source {
-    fn check(&self) -> Result<()> {
-        if !self.is_exhausted.load(Ordering::Relaxed) {
-            return Ok(());
-        }
+fn check_count(what: &str, count: u64) -> Result<()> {
+    if (1..=LARGEST_BLOCK).contains(&count) {
+        return Ok(());
+    }
+    let message = format!("a {what} of {count} ids is refused: it must hold from 1 to 2^32");
+    Err(Error::new(ErrorKind::InvalidInput, message))
+}
+
+impl IdSource {
+    #[inline]
+    fn is_exhausted(&self) -> bool {
+        self.is_exhausted.load(Ordering::Relaxed)
+    }
+
+    #[cold]
+    fn exhausted(&self) -> Error {
+        self.is_exhausted.store(true, Ordering::Relaxed);
         let message = format!(
             "the counter {:?} has no ids left: they end at 2^63, so that none can come round again",
             self.counter.name()
         );
-        Err(Error::new(ErrorKind::ResourceExhausted, message))
+        Error::new(ErrorKind::ResourceExhausted, message)
     }
 
     /// At least one id, and at most `count`.
-    async fn take(&self, count: u64) -> Result<Range<u64>> {
-        loop {
-            self.check()?;
-            match self.counter.fetch_add(count).await? {
-                first @ ..ID_LIMIT => return Ok(first..ID_LIMIT.min(first + count)),
-                _ => self.is_exhausted.store(true, Ordering::Relaxed),
-            }
-        }
-    }
-}
-
-impl Blocks {
-    async fn next_id(&self, source: &Arc<Source>) -> Result<u64> {
-        let failures = self.failures.load(Ordering::Relaxed);
-        let stock = &mut *self.stock.lock().await;
-        source.counter.check()?;
-        // A refill that failed with nobody waiting is old news, and cost only a gap.
-        if stock.ids.is_empty()
-            && let Some(done) = stock.refill.take_if(|refill| refill.is_finished())
-            && let Some(Ok(Ok(ids))) = tokio::task::unconstrained(done).now_or_never()
+    pub(super) async fn take(&self, count: u64) -> Result<Range<u64>> {
+        if !self.is_exhausted()
+            && let first @ ..ID_LIMIT = self.counter.fetch_add(count).await?
         {
-            stock.ids = ids;
+            return Ok(first..ID_LIMIT.min(first + count));
         }
-        if stock.ids.is_empty() {
-            // All who waited for one refill share its failure, rather than time out one by one.
-            if let Some(failure) = &stock.last_failure
-                && self.failures.load(Ordering::Relaxed) != failures
-            {
-                return Err(failure.clone());
-            }
-            let refilled = self.refill(stock, source).await;
-            stock.refill = None;
-            let refilled = refilled.unwrap_or_else(|_| Err(runtime_gone()));
-            stock.ids = refilled.inspect_err(|error| {
-                stock.last_failure = Some(error.clone());
-                self.failures.fetch_add(1, Ordering::Relaxed);
-            })?;
-        }
-        let id = stock.ids.start;
-        stock.ids.start += 1;
-        if stock.ids.end - stock.ids.start <= self.size / 2 {
-            self.refill(stock, source);
-        }
-        Ok(id)
-    }
-
-    /// Asks for the next block, unless that has been done.
-    fn refill<'a>(
-        &self,
-        stock: &'a mut Stock,
-        source: &Arc<Source>,
-    ) -> &'a mut JoinHandle<Result<Range<u64>>> {
-        stock.refill.get_or_insert_with(|| {
-            let (source, size) = (Arc::clone(source), self.size);
-            tokio::spawn(async move { source.take(size).await })
-        })
+        Err(self.exhausted())
     }
 }
 

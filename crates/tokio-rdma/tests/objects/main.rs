@@ -10,6 +10,7 @@ mod allocations;
 mod mutex;
 mod names;
 mod reconnect;
+mod runtimes;
 mod sequencer;
 mod strangers;
 mod withdrawal;

@@ -182,7 +182,7 @@ fn leases_and_tokens_have_limits() {
 }
 
 #[test]
-fn a_runtime_that_goes_while_it_queues_does_not_block_try_lock() {
+fn a_caller_whose_runtime_goes_while_it_queues_does_not_block_try_lock() {
     run_on_threads(async {
         let owner = Owner::start().await?;
         let guard = owner.directory.open_lock("ledger").await?.lock().await?;

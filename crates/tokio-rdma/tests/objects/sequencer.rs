@@ -105,3 +105,35 @@ fn ids_end_before_the_counter_can_wrap() {
         Ok(())
     });
 }
+
+#[test]
+fn a_range_is_whole_and_in_order_with_single_ids() {
+    run(async {
+        const END: u64 = 1 << 63;
+        let owner = Owner::start().await?;
+        let counter = owner.client().await?.open_counter("orders").await?;
+        let strict = Sequencer::strict(counter.clone()).await?;
+        let leased = Sequencer::leased(counter.clone(), 10).await?;
+        assert_eq!(leased.next_range(4).await?, 0..4);
+        assert_eq!(strict.next_range(5).await?, 10..15);
+        // It does not fit into the block, whose rest is skipped.
+        assert_eq!(leased.next_range(20).await?, 15..35);
+        assert_eq!(leased.next_id().await?, 35);
+        for count in [0, (1 << 32) + 1] {
+            assert_fails(
+                leased.next_range(count).await,
+                ErrorKind::InvalidInput,
+                &["1 to 2^32"],
+            );
+        }
+
+        counter.store(END - 5).await?;
+        assert_eq!(strict.next_range(2).await?, END - 5..END - 3);
+        assert_fails(
+            strict.next_range(4).await,
+            ErrorKind::ResourceExhausted,
+            &[],
+        );
+        Ok(())
+    });
+}

@@ -8,6 +8,7 @@ use std::sync::{Arc, Weak};
 use fastrand::Rng;
 use tokio::task::JoinHandle;
 use tokio::time::{advance, sleep, timeout};
+use tokio_rdma::names::Client;
 use tokio_rdma::sync::{Mutex, MutexGuard, Sequencer};
 use tokio_rdma::testing::Host;
 use tokio_rdma::{ErrorKind, Result};
@@ -126,6 +127,7 @@ impl Worker {
 /// A host with two workers that share its handles.
 struct Member {
     host: Host,
+    client: Client,
     workers: [JoinHandle<()>; 2],
 }
 
@@ -146,7 +148,11 @@ async fn member(world: &World, judge: &SharedJudge, random: &mut Rng) -> Result<
         };
         tokio::spawn(worker.run())
     });
-    Ok(Member { host, workers })
+    Ok(Member {
+        host,
+        client,
+        workers,
+    })
 }
 
 async fn one_run(world: World) -> Result<()> {
@@ -169,7 +175,7 @@ async fn one_run(world: World) -> Result<()> {
         sleep(ms(random.u64(0..300))).await;
         let victim = random.usize(..members.len());
         let host = &members[victim].host;
-        match random.u8(0..12) {
+        match random.u8(0..17) {
             0 => network.partition(host, &world.host),
             1 => host.lose_next_reply(),
             2 => host.lose_next_request(),
@@ -183,6 +189,13 @@ async fn one_run(world: World) -> Result<()> {
             }
             // Operations take effect at once, and their replies come late.
             6 => world.host.set_delay(ms(random.u64(1..220))),
+            7 => host.delay_next_request(ms(random.u64(1..600))),
+            8 => host.delay_next_reply(ms(random.u64(1..600))),
+            // The owner sees it leave, and it comes back only when the partition heals.
+            9 => {
+                let _ = timeout(ms(5), members[victim].client.connection().close()).await;
+                network.partition(host, &world.host);
+            }
             _ => {
                 world.host.set_delay(ms(0));
                 network.heal(host, &world.host);

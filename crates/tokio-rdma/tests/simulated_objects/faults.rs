@@ -1,5 +1,8 @@
 //! Named handles under one fault at a time, on a simulated network.
 
+use std::io;
+use std::sync::{Arc, Mutex};
+
 use futures::future::join_all;
 use tokio::time::{Instant, sleep};
 use tokio_rdma::names::Client;
@@ -114,15 +117,69 @@ fn a_transfer_that_was_cut_off_before_its_post_runs_on_the_new_connection() {
 }
 
 #[test]
-fn an_owner_whose_own_connection_has_failed_can_open_its_lock_again() {
+fn the_owners_own_handles_heal_when_their_connection_has_ended() {
     simulate(0..5, async |world| {
-        let old = world.owner.directory.open_lock("ledger").await?;
-        world.host.set_port_up(false);
-        assert!(old.lock().await.is_err());
-        world.host.set_port_up(true);
-        let new = world.owner.directory.open_lock("ledger").await?;
-        new.lock().await?.unlock().await
+        let directory = &world.owner.directory;
+        let (orders, lock) = (
+            directory.open_counter("orders").await?,
+            directory.open_lock("ledger").await?,
+        );
+        let guard = lock.lock().await?;
+        for count in 0..2 {
+            world.host.set_port_up(false);
+            let _ = orders.load().await;
+            sleep(ms(2000)).await;
+            world.host.set_port_up(true);
+            sleep(ms(1000)).await;
+            assert_eq!(orders.fetch_add(1).await?, count);
+        }
+        sleep(ms(20_000)).await;
+        guard.unlock().await?;
+        lock.lock().await?.unlock().await
     });
+}
+
+#[test]
+fn the_owner_warns_of_clients_that_it_turns_away_without_a_flood() {
+    simulate(0..1, async |world| {
+        let log = Log::default();
+        let writer = log.clone();
+        let subscriber = tracing_subscriber::fmt().with_max_level(tracing::Level::WARN);
+        let _logging = tracing::subscriber::set_default(
+            subscriber.with_writer(move || writer.clone()).finish(),
+        );
+        let revoked = world.owner.endpoint.share(8, Access::READ)?;
+        world
+            .owner
+            .directory
+            .publish_region("revoked", &revoked)
+            .await?;
+        revoked.revoke().await?;
+        let (host, client) = world.join().await?;
+        for _ in 0..25 {
+            assert!(host.endpoint().connect(world.owner.addr).await.is_err());
+            assert!(client.open_region("revoked").await.is_err());
+            sleep(ms(500)).await;
+        }
+        let log = String::from_utf8(log.0.lock().unwrap().clone()).unwrap();
+        for phrase in ["away: the peer is not a client", "cannot open \"revoked\""] {
+            assert_eq!(log.matches(phrase).count(), 2, "{log}");
+        }
+        Ok(())
+    });
+}
+
+#[derive(Clone, Default)]
+struct Log(Arc<Mutex<Vec<u8>>>);
+
+impl io::Write for Log {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.lock().unwrap().write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 #[test]

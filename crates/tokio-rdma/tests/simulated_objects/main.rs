@@ -8,6 +8,9 @@ mod common;
 mod objects;
 mod support;
 
+mod callers;
 mod chaos;
 mod faults;
 mod leases;
+mod notices;
+mod waits;

@@ -42,8 +42,4 @@ pub use channel::EventChannel;
 pub(crate) use connect::connect;
 pub use event::{Event, EventKind, IdKey};
 pub use id::Id;
-#[allow(
-    unused_imports,
-    reason = "the named objects are about to use `resolve`"
-)]
 pub(crate) use resolve::{look_up, resolve};

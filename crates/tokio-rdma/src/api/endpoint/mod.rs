@@ -111,12 +111,6 @@ impl Endpoint {
         self.0.runtimes.choose()
     }
 
-    /// The runtime that [`Builder::runtime`] names.
-    #[allow(dead_code, reason = "the named objects are about to use it")]
-    pub(crate) fn named_runtime(&self) -> Option<&Runtime> {
-        self.0.runtimes.named.as_ref()
-    }
-
     /// The fabric that it is on, which is never [`Fabric::Auto`].
     pub fn fabric(&self) -> Fabric {
         self.0.fabric

@@ -8,7 +8,7 @@ use crate::base::runtime::Runtime;
 
 pub(super) struct Runtimes {
     /// The one that the builder names.
-    pub(super) named: Option<Runtime>,
+    named: Option<Runtime>,
     /// Whether the fabric waits on file descriptors, and so needs the I/O driver.
     needs_io: bool,
     /// For callers on plain threads: the first runtime that used the endpoint and still runs.

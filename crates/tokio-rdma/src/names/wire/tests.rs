@@ -27,6 +27,13 @@ fn requests() -> Vec<(Request, &'static [u8])> {
             b"\x01\x03\0\0\0\0\0\0\0\0\x02\xc3\xa9",
         ),
         (Request::List { after: "ab".into() }, b"\x02\x02ab"),
+        (
+            Request::Watch {
+                id: 2,
+                arguments: vec![0x0304],
+            },
+            b"\x05\0\0\0\0\0\0\0\x02\0\x01\0\0\0\0\0\0\x03\x04",
+        ),
         (Request::Close(vec![]), b"\x03\0\0"),
         (
             Request::Heard(vec![1, 0x0203]),
@@ -50,17 +57,40 @@ fn replies() -> Vec<(Reply, &'static [u8])> {
         (Reply::Refused(Refusal::WrongKind(Kind::Lock)), b"\x84\x02"),
         (Reply::Refused(Refusal::Withdrawn), b"\x85"),
         (Reply::Refused(Refusal::Failed("no".into())), b"\x86\x02no"),
+        (Reply::ChangeNotice { id: 9, value: 1 }, b"\xc1\0\0\0\0\0\0\0\x09\0\0\0\0\0\0\0\x01"),
         (Reply::WithdrawalNotice(9), b"\xc0\0\0\0\0\0\0\0\x09"),
     ]
 }
 
 #[test]
 fn the_handshake_is_fixed() {
-    assert_eq!(hello(), b"RDMANAME\0\x01\0\x01");
-    assert!(farewell().starts_with(&hello()));
-    let bytes = b"RDMANAME\0\x010123456789abcdef";
-    assert_eq!(welcome(*b"0123456789abcdef"), bytes);
-    assert_eq!(&read_welcome(bytes).unwrap(), b"0123456789abcdef");
+    assert_eq!(hello(None), b"RDMANAME\0\x01\0\x01");
+    assert!(farewell().starts_with(&hello(None)));
+    let (client, generation) = (*b"0123456789abcdef", 0x0102);
+    let id = Some(ConnectionId { client, generation });
+    let bytes = b"RDMANAME\0\x01\0\x01CLID0123456789abcdef\0\0\0\0\0\0\x01\x02";
+    assert_eq!(
+        (&hello(id)[..], read_connection_id(bytes)),
+        (&bytes[..], id)
+    );
+    assert!((0..bytes.len()).all(|len| read_connection_id(&bytes[..len]).is_none()));
+    assert_eq!(
+        read_connection_id(&[&hello(None)[..], &[7; 44]].concat()),
+        None
+    );
+
+    let (incarnation, bytes) = (client, b"RDMANAME\0\x010123456789abcdef");
+    assert_eq!(welcome(incarnation), [&bytes[..], b"\x01"].concat());
+    for (flags, sends_notices) in [(&[][..], false), (&[0], false), (&[1], true), (&[3], true)] {
+        let read = read_welcome(&[bytes, flags].concat()).unwrap();
+        assert_eq!(
+            read,
+            Welcome {
+                incarnation,
+                sends_notices
+            }
+        );
+    }
     assert!((0..bytes.len()).all(|len| read_welcome(&bytes[..len]).is_err()));
     let later = read_welcome(b"RDMANAME\0\x020123456789abcdef");
     assert_eq!(later.unwrap_err().kind(), ErrorKind::Unsupported);

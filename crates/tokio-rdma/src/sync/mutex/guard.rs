@@ -2,14 +2,17 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
-use tokio::sync::{OwnedSemaphorePermit, SetOnce, oneshot};
-use tokio::task::JoinHandle;
-use tokio::time::{Instant, timeout_at};
+use tokio::sync::{SetOnce, oneshot};
+use tokio::time::Instant;
 
+use super::queue::Interest;
+use crate::base::error::explain::runtime_gone;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::mutex::Mutex;
-use crate::names::Counter;
+use crate::names::CloseDelay;
+use crate::names::handle::Handle;
 
 /// A grant of a [`Mutex`](super::Mutex), whose lease is renewed in the background while this lives.
 ///
@@ -18,11 +21,10 @@ use crate::names::Counter;
 #[must_use = "the lock is released as soon as the guard is dropped"]
 pub struct MutexGuard {
     pub(super) token: u64,
-    pub(super) standing: Arc<Standing>,
-    /// Dropping it has the task release the lock.
-    pub(super) alive: oneshot::Sender<()>,
-    pub(super) task: JoinHandle<Result<()>>,
-    pub(super) _front: OwnedSemaphorePermit,
+    pub(super) lease: Arc<LeaseState>,
+    pub(super) interest: Arc<Interest>,
+    /// The result of the release, which follows when `interest` is dropped.
+    pub(super) released: oneshot::Receiver<Result<()>>,
 }
 
 impl MutexGuard {
@@ -38,7 +40,13 @@ impl MutexGuard {
     /// Whether the lease still runs, by this host's clock. While it does, no other guard of the lock
     /// says so. Once false, it stays false.
     pub fn is_held(&self) -> bool {
-        self.standing.deadline().is_ok()
+        self.lease.deadline().is_ok()
+    }
+
+    /// How long the lease runs from now if it is never renewed again. It is zero once the lease is lost.
+    pub fn time_left(&self) -> Duration {
+        let deadline = self.lease.deadline();
+        deadline.map_or(Duration::ZERO, |deadline| deadline - self.lease.now())
     }
 
     /// Waits until the lease is lost, and says why, with the kind [`LeaseLost`](ErrorKind::LeaseLost).
@@ -50,9 +58,13 @@ impl MutexGuard {
     /// Dropping the future changes nothing, so it can be a branch of `select!`.
     pub async fn lost(&self) -> Error {
         loop {
-            match self.standing.deadline() {
-                Ok(deadline) => drop(timeout_at(deadline, self.standing.loss.wait()).await),
+            let deadline = match self.lease.deadline() {
+                Ok(deadline) => deadline,
                 Err(loss) => return loss,
+            };
+            let runtime = &self.lease.lock.runtime;
+            if let Err(gone) = runtime.timeout_at(deadline, self.lease.loss.wait()).await {
+                self.lease.lose(gone);
             }
         }
     }
@@ -67,16 +79,17 @@ impl MutexGuard {
     ///
     /// Dropping the future is like dropping the guard.
     pub async fn unlock(self) -> Result<()> {
-        self.standing.deadline()?;
-        drop(self.alive);
-        self.task.await.unwrap_or_else(|_| Err(runtime_gone()))
+        self.lease.deadline()?;
+        drop(self.interest);
+        let released = self.released.await;
+        released.unwrap_or_else(|_| Err(runtime_gone()))
     }
 }
 
 impl fmt::Debug for MutexGuard {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("MutexGuard")
-            .field("name", &self.standing.lock.name())
+            .field("name", &self.lease.lock.name)
             .field("fencing_token", &self.token)
             .field("is_held", &self.is_held())
             .finish()
@@ -84,37 +97,71 @@ impl fmt::Debug for MutexGuard {
 }
 
 /// How long a grant is good for. A lease that has been seen to end is never revived.
-#[derive(Debug)]
-pub(super) struct Standing {
-    lock: Counter,
+pub(super) struct LeaseState {
+    lock: Arc<Handle>,
     deadline: Mutex<Instant>,
     loss: SetOnce<Error>,
+    offer: Mutex<OfferState>,
 }
 
-impl Standing {
-    pub(super) fn new(lock: Counter, deadline: Instant) -> Self {
+/// Whether the caller has made a guard of the grant.
+enum OfferState {
+    Open { _close_delay: Option<CloseDelay> },
+    Accepted,
+    Withdrawn,
+}
+
+impl LeaseState {
+    pub(super) fn new(lock: Arc<Handle>, deadline: Instant, delay: Option<CloseDelay>) -> Self {
         Self {
             lock,
             deadline: Mutex::new(deadline),
             loss: SetOnce::new(),
+            offer: Mutex::new(OfferState::Open {
+                _close_delay: delay,
+            }),
         }
     }
 
+    fn now(&self) -> Instant {
+        self.lock.runtime.now()
+    }
+
+    /// Whether the caller may make a guard. If so, the lock is not released before that has gone.
+    pub(super) fn accept(&self) -> bool {
+        let mut offer = self.offer.lock();
+        let is_open = matches!(*offer, OfferState::Open { .. }) && self.deadline().is_ok();
+        if is_open {
+            *offer = OfferState::Accepted;
+        }
+        is_open
+    }
+
+    /// Makes sure that there will never be a guard, or gives false if there has been one.
+    pub(super) fn withdraw_offer(&self) -> bool {
+        let mut offer = self.offer.lock();
+        let is_accepted = matches!(*offer, OfferState::Accepted);
+        if !is_accepted {
+            *offer = OfferState::Withdrawn;
+        }
+        !is_accepted
+    }
+
     /// When the lease will end, or why it has.
-    fn deadline(&self) -> Result<Instant> {
+    pub(super) fn deadline(&self) -> Result<Instant> {
         let deadline = self.deadline.lock();
         if let Err(gone) = self.lock.check() {
             self.lose(gone);
-        } else if Instant::now() >= *deadline {
+        } else if self.now() >= *deadline {
             self.expire();
         }
         self.loss.get().cloned().map_or(Ok(*deadline), Err)
     }
 
-    /// Whether the renewal came in time.
+    /// Moves the deadline on after a renewal, and says whether that came in time.
     pub(super) fn extend(&self, new: Instant) -> bool {
         let mut deadline = self.deadline.lock();
-        let in_time = Instant::now() < *deadline && !self.loss.initialized();
+        let in_time = self.now() < *deadline && !self.loss.initialized();
         if in_time {
             *deadline = new;
         }
@@ -129,12 +176,8 @@ impl Standing {
     }
 
     pub(super) fn lose(&self, why: impl fmt::Display) {
-        let name = self.lock.name();
+        let name = &self.lock.name;
         let message = format!("the lease on the lock {name:?} is lost: {why}");
         let _ = self.loss.set(Error::new(ErrorKind::LeaseLost, message));
     }
-}
-
-pub(super) fn runtime_gone() -> Error {
-    Error::new(ErrorKind::Closed, "the Tokio runtime has shut down")
 }

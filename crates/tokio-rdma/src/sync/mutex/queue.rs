@@ -1,0 +1,231 @@
+//! The queue of one client's calls for a lock.
+//!
+//! A task serves the calls one at a time, and runs for as long as there are any. Callers only wait for
+//! its answer, so one that goes away or stops polling leaves no ticket unattended.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, Weak};
+
+use tokio::sync::oneshot;
+
+use super::guard::{LeaseState, MutexGuard};
+use super::protocol::{Lease, StallTimer};
+use super::ticket::LockWords;
+use crate::base::error::Result;
+use crate::base::error::explain::runtime_gone;
+use crate::base::mutex::Mutex;
+use crate::names::handle::{Handle, ObjectKey, after_yield};
+
+pub(super) struct LocalQueue {
+    pub(super) words: LockWords,
+    state: Mutex<QueueState>,
+}
+
+#[derive(Default)]
+struct QueueState {
+    calls: VecDeque<Call>,
+    has_task: bool,
+    /// The caller that is being served, and then its guard.
+    served: Weak<Interest>,
+    /// Whether the task is in the owner's queue, where it can be for any length of time.
+    is_queueing: bool,
+    /// What earlier calls of `try_lock` have seen.
+    stall: Option<StallTimer>,
+}
+
+/// A caller holds this, and then its guard. The task releases the lock once it is dropped.
+pub(super) type Interest = oneshot::Sender<()>;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Method {
+    Lock,
+    TryLock,
+}
+
+struct Call {
+    method: Method,
+    lease: Lease,
+    answer: oneshot::Sender<Result<Option<Offer>>>,
+    interest: Weak<Interest>,
+    interest_ended: oneshot::Receiver<()>,
+}
+
+/// A grant that its caller has yet to accept.
+struct Offer {
+    token: u64,
+    lease: Arc<LeaseState>,
+    released: oneshot::Receiver<Result<()>>,
+}
+
+impl LocalQueue {
+    /// Gives `None` only for [`Method::TryLock`].
+    pub(super) async fn acquire(
+        self: &Arc<Self>,
+        method: Method,
+        lease: Lease,
+    ) -> Result<Option<MutexGuard>> {
+        let handle = self.words.handle();
+        loop {
+            let Some((interest, answer)) = self.enqueue(method, lease) else {
+                // A loop that waits for another task's guard has to let that task run.
+                tokio::task::coop::consume_budget().await;
+                return handle.check().map(|()| None);
+            };
+            let Ok(answer) = answer.await else {
+                return Err(after_yield(runtime_gone()).await);
+            };
+            let Some(offer) = answer? else {
+                return Ok(None);
+            };
+            // A caller that is polled too late finds the offer withdrawn, and asks again.
+            if offer.lease.accept() {
+                return Ok(Some(MutexGuard {
+                    token: offer.token,
+                    lease: offer.lease,
+                    interest,
+                    released: offer.released,
+                }));
+            }
+        }
+    }
+
+    /// Adds a call, unless it is a try and this client holds the lock or waits for it.
+    fn enqueue(
+        self: &Arc<Self>,
+        method: Method,
+        lease: Lease,
+    ) -> Option<(Arc<Interest>, oneshot::Receiver<Result<Option<Offer>>>)> {
+        let mut state = self.state.lock();
+        if method == Method::TryLock && state.is_busy() {
+            return None;
+        }
+        // Calls that were dropped behind a long hold must not fill the memory.
+        if state.calls.len() == state.calls.capacity() {
+            state.calls.retain(Call::is_wanted);
+            let room = state.calls.len();
+            state.calls.reserve(room);
+        }
+        let ((answer, answered), (interest, interest_ended)) =
+            (oneshot::channel(), oneshot::channel());
+        let interest = Arc::new(interest);
+        state.calls.push_back(Call {
+            method,
+            lease,
+            answer,
+            interest: Arc::downgrade(&interest),
+            interest_ended,
+        });
+        let had_task = std::mem::replace(&mut state.has_task, true);
+        drop(state);
+        if !had_task {
+            let task = QueueTask {
+                queue: Arc::clone(self),
+                is_done: false,
+            };
+            self.words.handle().runtime.spawn(task.run());
+        }
+        Some((interest, answered))
+    }
+
+    /// Sees one call through, to the release of what it is granted.
+    async fn serve(&self, mut call: Call) {
+        let mut stall = self.state.lock().stall;
+        let acquired = match call.method {
+            Method::Lock => self.words.acquire(call.lease, || call.is_wanted()).await,
+            Method::TryLock => self.words.try_acquire(call.lease, &mut stall).await,
+        };
+        {
+            let mut state = self.state.lock();
+            (state.is_queueing, state.stall) = (false, stall);
+        }
+        let Ok(Some(mut ticket)) = acquired else {
+            let _ = call.answer.send(acquired.map(|_| None));
+            return;
+        };
+        let (lease, (release_result, released)) = (ticket.offer(), oneshot::channel());
+        let _ = call.answer.send(Ok(Some(Offer {
+            token: ticket.number,
+            lease: Arc::clone(&lease),
+            released,
+        })));
+        ticket.hold(&lease, &mut call.interest_ended).await;
+        self.state.lock().served = Weak::new();
+        let _ = release_result.send(ticket.release().await);
+    }
+}
+
+impl QueueState {
+    fn is_busy(&self) -> bool {
+        self.is_queueing || self.served.strong_count() > 0 || self.calls.iter().any(Call::is_wanted)
+    }
+
+    fn next_call(&mut self) -> Option<Call> {
+        let call = std::iter::from_fn(|| self.calls.pop_front()).find(Call::is_wanted);
+        self.has_task = call.is_some();
+        self.is_queueing = (call.as_ref()).is_some_and(|call| call.method == Method::Lock);
+        self.served = (call.as_ref()).map_or(Weak::new(), |call| call.interest.clone());
+        call
+    }
+}
+
+impl Call {
+    fn is_wanted(&self) -> bool {
+        self.interest.strong_count() > 0
+    }
+}
+
+struct QueueTask {
+    queue: Arc<LocalQueue>,
+    is_done: bool,
+}
+
+impl QueueTask {
+    async fn run(mut self) {
+        let next_call = |queue: &LocalQueue| queue.state.lock().next_call();
+        while let Some(call) = next_call(&self.queue) {
+            self.queue.serve(call).await;
+        }
+        self.is_done = true;
+    }
+}
+
+/// If the task is dropped with its runtime, this fails the calls that are left.
+impl Drop for QueueTask {
+    fn drop(&mut self) {
+        if !self.is_done {
+            let left = std::mem::take(&mut *self.queue.state.lock());
+            drop(left);
+        }
+    }
+}
+
+/// The locks that have handles, so that opening one again joins the same queue.
+#[derive(Default)]
+pub(crate) struct OpenLocks(Mutex<HashMap<ObjectKey, Weak<LocalQueue>>>);
+
+impl OpenLocks {
+    /// The queue that the lock of `handle` has already, if that still works, and else a new one.
+    pub(super) fn join(&self, handle: &Arc<Handle>) -> Result<Arc<LocalQueue>> {
+        let works = |queue: &Arc<LocalQueue>| {
+            let old = queue.words.handle();
+            old.check().is_ok() && old.runtime.id() == handle.runtime.id()
+        };
+        let mut open = self.0.lock();
+        if let Some(queue) = open
+            .get(&handle.key())
+            .and_then(Weak::upgrade)
+            .filter(works)
+        {
+            return Ok(queue);
+        }
+        if open.len() == open.capacity() {
+            open.retain(|_, queue| queue.strong_count() > 0);
+        }
+        let queue = Arc::new(LocalQueue {
+            words: LockWords::new(handle)?,
+            state: Mutex::default(),
+        });
+        open.insert(handle.key(), Arc::downgrade(&queue));
+        Ok(queue)
+    }
+}
