@@ -1,6 +1,6 @@
 //! Many independent operations in one call.
 
-use std::{fmt, mem};
+use std::{fmt, iter, mem};
 
 use tokio_rdma_device::Opcode;
 
@@ -152,10 +152,10 @@ impl<'a> Pipeline<'a> {
             }
         }
 
-        let mut reads = reads.into_iter();
-        let operations = opcodes.iter().flatten().filter_map(|&opcode| match opcode {
+        let (mut reads, mut rest) = (reads.into_iter(), opcodes.iter());
+        let operations = iter::from_fn(|| match rest.find_map(|&opcode| opcode)? {
             Opcode::Read { .. } => reads.next(),
-            _ => Some(Operation::bare(opcode)),
+            atomic => Some(Operation::bare(atomic)),
         });
         // The results of READs and of failures are filled in afterwards, outside the queue's lock.
         let placeholder = || Ok(Output::Prior(0));
