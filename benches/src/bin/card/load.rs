@@ -4,7 +4,7 @@ use std::future::poll_fn;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Poll;
 use std::time::{Duration, Instant};
-use std::{hint, mem, thread};
+use std::{hint, mem, slice, thread};
 
 use anyhow::{Result, ensure};
 use futures::future::try_join_all;
@@ -12,6 +12,8 @@ use tokio::runtime::Builder;
 use tokio_rdma::names::{Client, Counter, Directory};
 use tokio_rdma::sync::Sequencer;
 use tokio_rdma::{Access, Endpoint, RemoteAtomicU64};
+
+use crate::tally::{Tally, is_each_once};
 
 /// How long one run lasts.
 pub const DURATION: Duration = Duration::from_millis(500);
@@ -69,18 +71,15 @@ pub struct Sample {
     pub delay: [f64; 2],
 }
 
-/// The values that each task got, in its own order.
-type Values = Vec<Vec<u64>>;
-
-/// Repeats `$operation` until the run ends, and gives its values.
+/// Repeats `$operation` until the run ends, and tallies its values.
 macro_rules! repeat {
     ($operation:expr) => {
         async move {
-            let mut values = Vec::new();
+            let mut tally = Tally::default();
             while !STOP.0.load(Ordering::Relaxed) {
-                values.push($operation);
+                tally.note($operation);
             }
-            anyhow::Ok(values)
+            anyhow::Ok(tally)
         }
     };
 }
@@ -125,7 +124,7 @@ async fn measure(load: Load) -> Result<Sample> {
     });
     let began = Instant::now();
     let neighbour = load.has_neighbour().then(|| tokio::spawn(time_turns()));
-    let values = match load {
+    let tallies = match load {
         Load::Lone | Load::LoneAndNeighbour => tasks!(1, word => word.fetch_add(1).await?),
         Load::LoneInMain => vec![repeat!(word.fetch_add(1).await?).await?],
         Load::LoneCounter => tasks!(1, counter => counter.fetch_add(1).await?),
@@ -148,12 +147,12 @@ async fn measure(load: Load) -> Result<Sample> {
     let seconds = began.elapsed().as_secs_f64();
     timer.join().expect("it only sleeps");
 
-    check(load, &values, &words).await?;
-    let count = values.iter().map(Vec::len).sum::<usize>() as f64;
-    let fewest = values.iter().map(Vec::len).min().unwrap_or(0);
+    check(load, &tallies, &words).await?;
+    let count = tallies.iter().map(|tally| tally.count).sum::<u64>() as f64;
+    let fewest = tallies.iter().map(|tally| tally.count).min().unwrap_or(0);
     Ok(Sample {
         rate: count / seconds,
-        slowest_share: (fewest * values.len()) as f64 / count,
+        slowest_share: (fewest * tallies.len() as u64) as f64 / count,
         delay: match neighbour {
             Some(neighbour) => neighbour.await?,
             None => [0.0; 2],
@@ -179,31 +178,31 @@ async fn open_counter(endpoint: &Endpoint) -> Result<Counter> {
     Ok(client.open_counter("n").await?)
 }
 
-async fn spawn_all<F>(tasks: impl Iterator<Item = F>) -> Result<Values>
+async fn spawn_all<F>(tasks: impl Iterator<Item = F>) -> Result<Vec<Tally>>
 where
-    F: Future<Output = Result<Vec<u64>>> + Send + 'static,
+    F: Future<Output = Result<Tally>> + Send + 'static,
 {
     let finished = try_join_all(tasks.map(tokio::spawn)).await?;
     finished.into_iter().collect()
 }
 
 /// Gives the prior values of each word.
-async fn pipelines(words: Vec<RemoteAtomicU64>, len: usize) -> Result<Values> {
-    let mut values = vec![Vec::new(); WORDS];
+async fn pipelines(words: Vec<RemoteAtomicU64>, len: usize) -> Result<Vec<Tally>> {
+    let mut tallies = vec![Tally::default(); WORDS];
     let mut pipeline = words[0].connection().pipeline();
     while !STOP.0.load(Ordering::Relaxed) {
         for word in words.iter().cycle().take(len) {
             pipeline.fetch_add(word, 1);
         }
         for (index, result) in pipeline.run().await.into_iter().enumerate() {
-            values[index % WORDS].extend(result?.prior());
+            tallies[index % WORDS].note(result?.prior().unwrap_or(u64::MAX));
         }
     }
-    Ok(values)
+    Ok(tallies)
 }
 
 /// Offers values that keep ahead of the other tasks', so that most calls have to change the word.
-async fn raise(word: RemoteAtomicU64) -> Result<Vec<u64>> {
+async fn raise(word: RemoteAtomicU64) -> Result<Tally> {
     let began = Instant::now();
     let mut offered = 0;
     repeat!({
@@ -249,30 +248,23 @@ async fn time_turns() -> [f64; 2] {
     [50, 99].map(|percent| waits[waits.len() * percent / 100].as_secs_f64() * 1e6)
 }
 
-async fn check(load: Load, values: &Values, words: &[RemoteAtomicU64]) -> Result<()> {
-    let rises = values.iter().all(|values| values.is_sorted());
-    ensure!(rises, "the values of one task went down");
+async fn check(load: Load, tallies: &[Tally], words: &[RemoteAtomicU64]) -> Result<()> {
+    let has_fallen = tallies.iter().any(|tally| tally.has_fallen);
+    ensure!(!has_fallen, "the values of one task went down");
     match load {
         Load::TokioAlone => {}
         Load::FetchMax => {
             let last = words[0].load().await?;
-            let is_bounded = values.iter().flatten().all(|&prior| prior <= last);
+            let is_bounded = tallies.iter().all(|tally| tally.last <= last);
             ensure!(is_bounded, "a prior value is above the last maximum");
         }
         Load::Spread | Load::Pipeline(_) => {
-            for (values, word) in values.iter().zip(words) {
-                let is_exact = values.iter().copied().eq(0..word.load().await?);
+            for (tally, word) in tallies.iter().zip(words) {
+                let is_exact = is_each_once(slice::from_ref(tally)) && word.load().await? == tally.count;
                 ensure!(is_exact, "an add to {word:?} was lost or repeated");
             }
         }
-        _ => {
-            let mut is_seen = vec![false; values.iter().map(Vec::len).sum()];
-            for &value in values.iter().flatten() {
-                let place = is_seen.get_mut(value as usize);
-                let is_new = place.is_some_and(|is_seen| !mem::replace(is_seen, true));
-                ensure!(is_new, "the value {value} is out of range, or came twice");
-            }
-        }
+        _ => ensure!(is_each_once(tallies), "a value was skipped or came twice"),
     }
     Ok(())
 }

@@ -4,6 +4,7 @@
 
 mod cases;
 mod load;
+mod tally;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
