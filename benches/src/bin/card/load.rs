@@ -260,7 +260,8 @@ async fn check(load: Load, tallies: &[Tally], words: &[RemoteAtomicU64]) -> Resu
         }
         Load::Spread | Load::Pipeline(_) => {
             for (tally, word) in tallies.iter().zip(words) {
-                let is_exact = is_each_once(slice::from_ref(tally)) && word.load().await? == tally.count;
+                let is_exact =
+                    is_each_once(slice::from_ref(tally)) && word.load().await? == tally.count;
                 ensure!(is_exact, "an add to {word:?} was lost or repeated");
             }
         }

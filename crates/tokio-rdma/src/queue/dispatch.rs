@@ -3,10 +3,10 @@
 use super::cq::inbox::Job;
 use super::cq::shard::Poller;
 use super::lanes::{CHAIN_LENGTH, LaneCell, LaneGuard, LaneState};
+use super::mutex::MutexGuard;
 use super::pair::{Phase, State};
 use super::send::{BatchRole, ChainEnd, LaneId, SendQueue, SlotId};
 use super::{Deferred, Operation, Queue};
-use crate::base::mutex::MutexGuard;
 use crate::base::stats::Stats;
 
 /// Who will poll for the completions of a post.

@@ -11,11 +11,11 @@ use std::task::Waker;
 
 use tokio_rdma_device::Opcode;
 
-use super::cq::shard::{Padded, Shard};
+use super::cq::shard::Shard;
+use super::mutex::{Mutex, MutexGuard, Padded};
 use super::pair::Phase;
 use super::send::{BatchRole, Lane, LaneId, SlotId};
 use super::{Operation, Queue};
-use crate::base::mutex::{Mutex, MutexGuard};
 
 /// On a card, the caller that makes a chain this long posts it.
 pub(super) const CHAIN_LENGTH: u32 = 16;
@@ -78,16 +78,22 @@ impl LaneState {
             }
             _ => false,
         };
-        self.chain_length += u32::from(!will_combine);
+        self.chain_length = self.chain_length.wrapping_add(u32::from(!will_combine));
         self.operations += 1;
-        self.lane.push_bare(opcode, waker)
+        self.lane.push_bare(opcode, BatchRole::Alone, waker)
     }
 
     #[inline]
     pub(super) fn push(&mut self, operation: Operation, role: BatchRole) -> SlotId {
-        self.chain_length += 1;
-        self.operations += 1;
+        self.count_submitted(1);
         self.lane.push(operation, role)
+    }
+
+    /// Counts operations that take a request each.
+    #[inline]
+    pub(super) fn count_submitted(&mut self, count: u32) {
+        self.chain_length = self.chain_length.wrapping_add(count);
+        self.operations += u64::from(count);
     }
 
     pub(super) fn trim_if_idle(&mut self) {

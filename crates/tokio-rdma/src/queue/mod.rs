@@ -28,6 +28,7 @@ mod dispatch;
 mod lanes;
 #[cfg(all(test, tokio_rdma_loom))]
 mod model;
+mod mutex;
 mod pair;
 mod pipeline;
 mod recv;

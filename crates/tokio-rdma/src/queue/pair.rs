@@ -12,14 +12,14 @@ use tokio_rdma_device::{Completion, QueuePair, Status};
 
 use super::Deferred;
 use super::cq::inbox::Job;
-use super::cq::shard::{Padded, Poller, Shard};
+use super::cq::shard::{Poller, Shard};
 use super::cq::wr_id::{QueueId, WrId};
 use super::lanes::Lanes;
+use super::mutex::{Mutex, MutexGuard, Padded};
 use super::recv::{ReceiveQueue, Supply};
 use super::send::{Cells, ChainEnd, Lane, SendLimits, SendQueue};
 use super::update::Updates;
 use crate::base::error::{Error, ErrorKind, explain};
-use crate::base::mutex::{Mutex, MutexGuard};
 use crate::base::stats::Stats;
 use crate::base::verb::Verb;
 use crate::memory::{Buffer, Payload};

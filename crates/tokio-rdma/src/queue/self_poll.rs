@@ -20,8 +20,13 @@ use super::{Deferred, Queue};
 
 /// How long a caller polls before it leaves that to the driver: two round trips through a switch.
 const PATIENCE: Duration = Duration::from_micros(10);
-/// How long callers keep a thread before one yields. With [`PATIENCE`], that stays under 50 us.
-const SLICE: Duration = Duration::from_micros(25);
+/// How long callers keep a thread before one yields. With [`PATIENCE`], both stay under 50 us.
+const SLICE: Duration = Duration::from_micros(20);
+/// The slice where there are other workers. They can take over the tasks that wait, and Tokio makes
+/// a system call to rouse one of them at each yield.
+const PARALLEL_SLICE: Duration = Duration::from_micros(38);
+/// How many polls come between two looks at the clock.
+const POLLS: u32 = 32;
 /// How many operations in a row must have been alone before callers poll for themselves again.
 const LONE_STREAK: u8 = 4;
 
@@ -99,7 +104,7 @@ impl Caller {
     }
 
     /// Gives the time, or yields if callers have had the thread for a slice.
-    fn poll_slice(&mut self, cx: &mut Context<'_>) -> Poll<Instant> {
+    fn poll_slice(&mut self, slice: Duration, cx: &mut Context<'_>) -> Poll<Instant> {
         let now = Instant::now();
         THREAD.with(|thread| {
             if self.has_yielded {
@@ -109,7 +114,7 @@ impl Caller {
             } else if thread
                 .slice_began
                 .get()
-                .is_none_or(|began| now - began > SLICE)
+                .is_none_or(|began| now - began > slice)
             {
                 self.has_yielded = true;
                 // Its first poll has Tokio wake this task once the others have had their turn.
@@ -135,7 +140,12 @@ impl Queue {
     ) -> Poll<LaneGuard<'a>> {
         if caller.polls_for_itself {
             // The request has been posted, so a yield costs nothing while it is on its way.
-            let began = ready!(caller.poll_slice(cx));
+            let slice = if self.shard.is_parallel() {
+                PARALLEL_SLICE
+            } else {
+                SLICE
+            };
+            let began = ready!(caller.poll_slice(slice, cx));
             if caller.polls_for_itself
                 && let Some(lane) = self.self_poll(cell, slot, began)
             {
@@ -161,28 +171,23 @@ impl Queue {
         began: Instant,
     ) -> Option<LaneGuard<'a>> {
         self.shard.count_self_poll();
-        let mut deferred = Deferred::default();
+        let lane = cell.lock();
+        if lane.lane.is_finished(slot) {
+            return Some(lane);
+        }
+        let (poller, mut deferred) = (Poller::For(lane.lane.id().worker()), Deferred::default());
+        drop(lane);
         loop {
-            // Another thread can have polled the completion, so the lane is checked now and then.
+            let polled = self.shard.try_poll_repeatedly(POLLS, poller, &mut deferred);
+            deferred.run();
+            // Another thread can have polled the completion, so this looks in any case.
             let lane = cell.lock();
             if lane.lane.is_finished(slot) {
                 return Some(lane);
             }
-            let poller = Poller::For(lane.lane.id().worker());
             drop(lane);
-            let has_completions = (0..16).any(|_| {
-                let polled = self.shard.try_poll(poller, &mut deferred);
-                if polled.was_contended {
-                    hint::spin_loop();
-                }
-                polled.count > 0
-            });
-            deferred.run();
-            if has_completions {
-                let lane = cell.lock();
-                if lane.lane.is_finished(slot) {
-                    return Some(lane);
-                }
+            if polled.was_contended {
+                hint::spin_loop();
             }
             if began.elapsed() > PATIENCE {
                 THREAD.with(|thread| thread.streak_to_go.set(LONE_STREAK));

@@ -22,8 +22,8 @@ use super::inbox::{Expecting, Inbox, Status};
 use super::shard::{Poller, Shard};
 use super::spin::{Spin, step_aside};
 use crate::base::error::explain;
-use crate::base::mutex::MutexGuard;
 use crate::queue::Deferred;
+use crate::queue::mutex::MutexGuard;
 
 /// The time between two sweeps, and the length of a nap. It is the step of Tokio's timer.
 pub(super) const TICK: Duration = Duration::from_millis(1);

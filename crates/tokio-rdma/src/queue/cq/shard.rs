@@ -13,8 +13,8 @@ use super::inbox::{Inbox, Job};
 use super::polling::Polling;
 use super::wr_id::{QueueId, WrId};
 use crate::base::error::{Error, explain};
-use crate::base::mutex::{Mutex, MutexGuard};
 use crate::memory::Pools;
+use crate::queue::mutex::{Mutex, MutexGuard, Padded};
 use crate::queue::send::{LaneId, WORK_LIMIT};
 use crate::queue::{Deferred, Queue, QueueParts};
 
@@ -47,11 +47,6 @@ pub(in crate::queue) struct Polled {
     /// Another thread was polling, and may have looked before the completion that matters came.
     pub(in crate::queue) was_contended: bool,
 }
-
-/// Keeps a value from sharing a cache line, or a prefetched pair of them, with any other.
-#[derive(Debug, Default)]
-#[repr(align(128))]
-pub(in crate::queue) struct Padded<T>(pub(in crate::queue) T);
 
 pub(crate) struct Shard {
     pub(super) polling: Polling,
@@ -137,6 +132,10 @@ impl Shard {
         self.worker_inboxes.len()
     }
 
+    pub(in crate::queue) fn is_parallel(&self) -> bool {
+        self.executor.is_parallel
+    }
+
     /// Whether callers post and poll on their way. That pays only where neither enters the kernel.
     pub(in crate::queue) fn callers_help(&self) -> bool {
         self.engine == Engine::Hardware && self.polling != Polling::Events
@@ -220,8 +219,19 @@ impl Shard {
     /// Polls once, unless another thread is doing so.
     #[inline]
     pub(in crate::queue) fn try_poll(&self, poller: Poller, deferred: &mut Deferred) -> Polled {
+        self.try_poll_repeatedly(1, poller, deferred)
+    }
+
+    /// Polls until there are completions, at most `tries` times.
+    #[inline]
+    pub(in crate::queue) fn try_poll_repeatedly(
+        &self,
+        tries: u32,
+        poller: Poller,
+        deferred: &mut Deferred,
+    ) -> Polled {
         match self.cq.0.try_lock() {
-            Some(cq) => self.poll(cq, poller, deferred),
+            Some(cq) => self.poll(cq, tries, poller, deferred),
             None => Polled {
                 was_contended: true,
                 ..Polled::default()
@@ -230,7 +240,13 @@ impl Shard {
     }
 
     #[inline]
-    fn poll(&self, mut cq: MutexGuard<'_, Cq>, poller: Poller, deferred: &mut Deferred) -> Polled {
+    fn poll(
+        &self,
+        mut cq: MutexGuard<'_, Cq>,
+        mut tries: u32,
+        poller: Poller,
+        deferred: &mut Deferred,
+    ) -> Polled {
         let Cq {
             completions: Some(completions),
             queues,
@@ -240,12 +256,16 @@ impl Shard {
         else {
             return Polled::default();
         };
-        let count = match completions.poll(polled) {
-            Ok(count) => count.min(POLL_BATCH),
-            Err(error) => {
-                drop(cq);
-                self.fail(&explain::refused_call("ibv_poll_cq", error));
-                return Polled::default();
+        let count = loop {
+            tries -= 1;
+            match completions.poll(polled) {
+                Ok(0) if tries > 0 => {}
+                Ok(count) => break count.min(POLL_BATCH),
+                Err(error) => {
+                    drop(cq);
+                    self.fail(&explain::refused_call("ibv_poll_cq", error));
+                    return Polled::default();
+                }
             }
         };
         let queue_of = |completion: &Completion| WrId(completion.id).queue();
@@ -267,7 +287,7 @@ impl Shard {
         Deferred::around(|deferred| {
             for _ in 0..=self.capacity as usize / POLL_BATCH {
                 if !self
-                    .poll(self.cq.0.lock(), Poller::ForAll, deferred)
+                    .poll(self.cq.0.lock(), 1, Poller::ForAll, deferred)
                     .may_have_more
                 {
                     break;

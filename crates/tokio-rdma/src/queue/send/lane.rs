@@ -79,8 +79,14 @@ impl Lane {
 
     /// Puts an atomic, or a transfer of nothing, at the end of the line.
     #[inline(always)]
-    pub(in crate::queue) fn push_bare(&mut self, opcode: Opcode, waker: Option<Waker>) -> SlotId {
+    pub(in crate::queue) fn push_bare(
+        &mut self,
+        opcode: Opcode,
+        role: BatchRole,
+        waker: Option<Waker>,
+    ) -> SlotId {
         let (id, slot) = self.slots.push_bare(opcode);
+        slot.role = role;
         // A free slot has no waker, so there is none to drop.
         mem::forget(mem::replace(&mut slot.waker, waker));
         id

@@ -39,7 +39,7 @@ pub(in crate::queue) enum BatchRole {
     Follows,
 }
 
-/// A free slot has no flags, role, payload or waker, so a single atomic need not set them. The
+/// A free slot has no flags, payload or waker, so a single atomic need not set them. The
 /// size is a power of two, which makes indexing a shift.
 #[derive(Debug)]
 #[repr(align(64))]
@@ -192,7 +192,7 @@ impl Slots {
             Stage::Failed(outcome) => Err(outcome),
             _ => Err(Outcome::NotApplied),
         };
-        (slot.flags, slot.role, slot.abandoned) = (SendFlags::empty(), BatchRole::Alone, false);
+        (slot.flags, slot.abandoned) = (SendFlags::empty(), false);
         let payload = mem::take(&mut slot.payload);
         self.release_bare(id);
         Finished { result, payload }

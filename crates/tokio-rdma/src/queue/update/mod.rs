@@ -23,10 +23,9 @@ use tokio_rdma_device::{Opcode, Remote};
 
 use self::task::{Request, Task};
 use self::word::{MemberId, Next, Word};
-use super::cq::shard::Padded;
 use super::{Atomic, Deferred, Queue};
 use crate::base::error::Outcome;
-use crate::base::mutex::{Mutex, MutexGuard};
+use crate::queue::mutex::{Mutex, MutexGuard, Padded};
 
 /// How often other threads may overtake a member's closure before it reserves its place.
 const RACES: u32 = 3;
