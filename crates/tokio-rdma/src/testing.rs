@@ -171,7 +171,7 @@ impl Host {
             .expect("the default settings suit every simulated host")
     }
 
-    /// Starts to build an endpoint on this host. `TOKIO_RDMA_FABRIC` has no effect on it.
+    /// Starts to build an endpoint on this host. The `TOKIO_RDMA_*` variables have no effect on it.
     pub fn builder(&self) -> Builder {
         Endpoint::builder().provider(self.0.provider())
     }
@@ -230,6 +230,16 @@ impl Host {
     /// If it has no such device.
     pub fn remove_device(&self, index: usize) {
         self.0.remove_device(index);
+    }
+
+    /// Removes one of its devices if need be, and brings it back as a new device with the same name
+    /// and address, as reloading its driver would.
+    ///
+    /// # Panics
+    ///
+    /// If it has no such device.
+    pub fn reset_device(&self, index: usize) {
+        self.0.reset_device(index);
     }
 
     /// Takes its ports down, or brings them up again. Unlike a crash, its own endpoints are told.

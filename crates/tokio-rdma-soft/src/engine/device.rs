@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use tokio_rdma_device::{
     self as api, AtomicCap, DeviceInfo, Engine, Error, ErrorKind, LinkLayer, Memory, Pending,
-    PortInfo, Result, Transport,
+    PortInfo, Result, Transport, Watcher, Watchers,
 };
 
 use super::completion::CompletionQueue;
@@ -64,6 +64,8 @@ pub(crate) struct Device {
     pub(super) open_store: Mutex<Option<Store>>,
     keys: AtomicU32,
     pub(super) removed: AtomicBool,
+    pub(super) removal_watchers: Watchers,
+    pub(crate) port: Mutex<PortInfo>,
 }
 
 #[derive(Debug)]
@@ -92,12 +94,14 @@ impl Device {
     ) -> Arc<Self> {
         Arc::new_cyclic(|this| Self {
             this: this.clone(),
+            port: Mutex::new(info.ports[0].clone()),
             info,
             probe,
             execution,
             open_store: Mutex::new(None),
             keys: AtomicU32::new(first_key & !1),
             removed: AtomicBool::new(false),
+            removal_watchers: Watchers::default(),
         })
     }
 
@@ -169,6 +173,21 @@ impl Device {
 impl api::Device for Device {
     fn info(&self) -> &DeviceInfo {
         &self.info
+    }
+
+    fn ports(&self) -> Vec<PortInfo> {
+        vec![lock(&self.port).clone()]
+    }
+
+    fn is_removed(&self) -> bool {
+        Self::is_removed(self)
+    }
+
+    fn on_removal(&self, watcher: Weak<dyn Watcher>) {
+        self.removal_watchers.add(watcher);
+        if self.is_removed() {
+            self.removal_watchers.notify_and_clear();
+        }
     }
 
     fn create_domain(&self) -> Pending<Arc<dyn api::ProtectionDomain>> {

@@ -56,6 +56,7 @@ impl Connection {
 impl Device {
     pub(crate) fn remove(&self) {
         self.removed.store(true, Ordering::Relaxed);
+        self.removal_watchers.notify_and_clear();
     }
 
     /// Reads the word now, and leaves the write for later. Like some cards, it writes the old value

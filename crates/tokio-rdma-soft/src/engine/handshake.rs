@@ -168,9 +168,8 @@ impl Connection {
         };
         let device = &queue_pair.domain.device;
         let mut rights = match (device.info.transport, peer.depths.initiator_depth) {
-            (Transport::Iwarp, _) => Access::REMOTE_WRITE | Access::REMOTE_READ,
             (Transport::InfiniBand, 0) => Access::REMOTE_WRITE,
-            (Transport::InfiniBand, _) => Access::all(),
+            _ => Access::all(),
         };
         if device.info.atomic_cap == AtomicCap::None {
             rights -= Access::REMOTE_ATOMIC;

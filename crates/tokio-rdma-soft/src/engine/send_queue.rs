@@ -217,9 +217,9 @@ impl SendQueue {
             .front()
             .filter(|work| work.opcode.fetches())
             .ok_or(Denied)?;
-        let right = match domain.device.info.transport {
-            Transport::InfiniBand => Access::LOCAL_WRITE,
-            Transport::Iwarp => Access::LOCAL_WRITE | Access::REMOTE_WRITE,
+        let right = match (domain.device.info.transport, work.opcode) {
+            (Transport::Iwarp, Opcode::Read { .. }) => Access::LOCAL_WRITE | Access::REMOTE_WRITE,
+            _ => Access::LOCAL_WRITE,
         };
         self.parts(work, skip, data.len())
             .try_for_each(|(segment, skip, part)| domain.scatter(segment, skip, &data[part], right))

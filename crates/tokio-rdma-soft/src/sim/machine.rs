@@ -2,16 +2,16 @@
 
 use std::fmt;
 use std::net::SocketAddr;
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
 
 use tokio_rdma_device::{
-    self as api, CmId, Error, ErrorKind, EventSink, Pending, Provider, Result,
+    self as api, CmId, Error, ErrorKind, EventSink, Pending, Provider, Result, Watcher,
 };
 
 use super::fabric::Fabric;
 use super::round::Link;
-use super::site::{Binding, Site};
+use super::site::{Binding, Listener, Site};
 use crate::engine::{Connection, Phase, Probe};
 use crate::handles::Id;
 use crate::lock;
@@ -21,12 +21,13 @@ pub(super) struct SimProvider(pub(super) Arc<Machine>);
 
 impl Provider for SimProvider {
     fn devices(&self) -> Vec<Arc<dyn api::Device>> {
-        self.0
-            .site
-            .devices
-            .iter()
-            .map(|device| device.clone() as _)
-            .collect()
+        let devices = self.0.site.devices().into_iter();
+        let present = devices.filter(|device| !device.is_removed());
+        present.map(|device| device as _).collect()
+    }
+
+    fn on_change(&self, watcher: Weak<dyn Watcher>) {
+        self.0.site.watchers.add(watcher);
     }
 
     fn has_loopback(&self) -> bool {
@@ -92,7 +93,7 @@ impl Carrier for Machine {
     fn bind(node: &Arc<Node<Self>>, state: &mut State<Self>, mut addr: SocketAddr) -> Result<()> {
         let site = &node.carrier.site;
         let device = binding(addr).1.map(|ip| {
-            site.device_at(ip).cloned().ok_or_else(|| {
+            site.device_at(ip).ok_or_else(|| {
                 let message =
                     format!("cannot bind to {addr}: no device of this host has that address");
                 Error::new(ErrorKind::AddrNotAvailable, message)
@@ -117,7 +118,15 @@ impl Carrier for Machine {
         let binding = binding(state.connection.local.expect("a bound id has an address"));
         let mut tables = lock(&node.carrier.site.tables);
         tables.check_free(binding)?;
-        tables.listeners.insert(binding, Arc::downgrade(node));
+        let listener = Listener {
+            node: Arc::downgrade(node),
+            device: state
+                .connection
+                .device
+                .as_ref()
+                .map(|device| device.info.id),
+        };
+        tables.listeners.insert(binding, listener);
         state.link.binding = Some(binding);
         Ok(())
     }
@@ -150,7 +159,7 @@ impl Carrier for Machine {
                 .ok_or(libc::EADDRNOTAVAIL)?,
         };
         connection.local = Some(SocketAddr::new(ip, port));
-        connection.device = Some(Arc::clone(device));
+        connection.device = Some(device);
         Ok(())
     }
 

@@ -17,7 +17,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, mem, thread};
 
-use tokio_rdma_device::{Access, AsyncEvent, CmEvent, Depths, Provider, Status};
+use tokio_rdma_device::{Access, AsyncEvent, CmEvent, Depths, Opcode, Provider, Status};
 
 use self::fabric::Fabric;
 use self::machine::{Machine, SimProvider};
@@ -188,7 +188,7 @@ impl Host {
     ///
     /// If the host has no such device.
     pub fn remove_device(&self, index: usize) {
-        let device = &self.site().devices[index];
+        let device = &self.site().devices()[index];
         if device.is_removed() {
             return;
         }
@@ -202,6 +202,31 @@ impl Host {
                 connection.lose_device();
             }
         });
+        self.site().watchers.notify();
+    }
+
+    /// Removes a device if need be, and puts a new one with its name and address in its place.
+    ///
+    /// # Panics
+    ///
+    /// If the host has no such device.
+    pub fn reset_device(&self, index: usize) {
+        self.remove_device(index);
+        self.site().replace_device(index, &self.network.0);
+        self.site().watchers.notify();
+        self.network.0.wake_all();
+    }
+
+    /// Takes one of its [addresses](Self::ips) from the device that has it, and gives it to the
+    /// device at `index`, if any. No id gets an event.
+    pub fn move_address(&self, ip: IpAddr, index: Option<usize>) {
+        for (at, device) in self.site().devices().iter().enumerate() {
+            let addresses = &mut lock(&device.port).addresses;
+            addresses.retain(|&own| own != ip);
+            addresses.extend((index == Some(at)).then_some(ip));
+        }
+        self.site().watchers.notify();
+        self.network.0.wake_all();
     }
 
     /// Takes its ports down or brings them up, which raises `PORT_ERR` or `PORT_ACTIVE`.
@@ -209,6 +234,10 @@ impl Host {
         if self.arrange(|faults| mem::replace(&mut faults.port_down, !up)) != up {
             return;
         }
+        for device in self.site().devices() {
+            lock(&device.port).active = up;
+        }
+        self.site().watchers.notify();
         let event = if up {
             AsyncEvent::PORT_ACTIVE
         } else {
@@ -240,6 +269,11 @@ impl Host {
     /// Refuses to destroy the next queue pair, which then keeps all that was posted on it.
     pub fn fail_next_destroy(&self) {
         self.arrange(|faults| faults.fail_destroy = true);
+    }
+
+    /// Changes each request that it posts from now on, as a faulty provider would.
+    pub fn distort_requests(&self, distort: fn(&mut Opcode)) {
+        self.arrange(|faults| faults.distortion = Some(distort));
     }
 
     /// Accepts with these depths from now on, whatever was asked for and its own program says.

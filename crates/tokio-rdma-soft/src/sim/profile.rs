@@ -26,6 +26,8 @@ pub struct Profile {
     pub max_message: u32,
     /// The host's `RLIMIT_MEMLOCK`, to which registrations and queues are charged.
     pub max_locked_memory: usize,
+    /// Has the last word on the description of each device, which it is given with its index.
+    pub adjust: fn(u8, &mut DeviceInfo),
 }
 
 impl Default for Profile {
@@ -44,6 +46,7 @@ impl Default for Profile {
             completion_vectors: 1,
             max_message: 1 << 30,
             max_locked_memory: usize::MAX,
+            adjust: |_, _| {},
         }
     }
 }
@@ -59,7 +62,7 @@ impl Profile {
     }
 
     pub(super) fn describe(&self, index: u8, address: IpAddr) -> DeviceInfo {
-        DeviceInfo {
+        let mut info = DeviceInfo {
             transport: self.transport,
             atomic_cap: match self.transport {
                 Transport::InfiniBand => self.atomic_cap,
@@ -74,6 +77,8 @@ impl Profile {
             completion_vectors: self.completion_vectors.max(1),
             max_message: self.max_message.max(8),
             ..describe(format!("sim{index}"), Engine::Simulated, address)
-        }
+        };
+        (self.adjust)(index, &mut info);
+        info
     }
 }

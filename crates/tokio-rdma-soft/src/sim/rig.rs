@@ -80,6 +80,7 @@ pub(super) struct Faults {
     pub(super) request_delay: Duration,
     pub(super) reply_delay: Duration,
     pub(super) fail_destroy: bool,
+    pub(super) distortion: Option<fn(&mut Opcode)>,
     pub(super) post: Option<PostFault>,
     pub(super) granted: Option<Depths>,
     pub(super) withheld: Option<Access>,
@@ -179,6 +180,9 @@ impl Probe for Rig {
             faults.status = spared.checked_sub(1).map(|spared| (spared, status));
             (spared == 0).then_some(status)
         });
+        if let Some(distort) = faults.distortion {
+            distort(&mut request.opcode);
+        }
         drop(faults);
         if let Some(journal) = &mut *lock(&self.journal) {
             journal.requests.push(request.opcode);

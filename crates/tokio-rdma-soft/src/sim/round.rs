@@ -230,7 +230,7 @@ impl Node<Machine> {
             connection.abort(libc::ECONNREFUSED);
             return None;
         };
-        let device = Arc::clone(far.device_at(to.ip())?);
+        let device = far.device_at(to.ip())?;
         let at = listener
             .carrier
             .node(Connection::incoming(device, to, from));

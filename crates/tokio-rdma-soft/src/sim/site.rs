@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
-use tokio_rdma_device::{Error, ErrorKind, Result};
+use tokio_rdma_device::{Error, ErrorKind, Result, Watchers};
 
 use super::Profile;
 use super::fabric::Fabric;
@@ -21,7 +21,9 @@ pub(super) struct Site {
     /// Counted from 1, and kept over a restart.
     pub(super) number: u16,
     pub(super) profile: Profile,
-    pub(super) devices: Vec<Arc<Device>>,
+    /// By index. A removed device stays until it is restored.
+    devices: Mutex<Vec<Arc<Device>>>,
+    pub(super) watchers: Watchers,
     pub(super) rig: Arc<Rig>,
     pub(super) tables: Mutex<Tables>,
 }
@@ -32,8 +34,14 @@ pub(super) type Binding = (u16, Option<IpAddr>);
 #[derive(Default)]
 pub(super) struct Tables {
     pub(super) nodes: BTreeMap<u64, Weak<Node<Machine>>>,
-    pub(super) listeners: BTreeMap<Binding, Weak<Node<Machine>>>,
+    pub(super) listeners: BTreeMap<Binding, Listener>,
     ports_given: usize,
+}
+
+pub(super) struct Listener {
+    pub(super) node: Weak<Node<Machine>>,
+    /// The id of the only device through which it hears, unless its address is the wildcard.
+    pub(super) device: Option<u64>,
 }
 
 fn address(number: u16, device: u8) -> IpAddr {
@@ -48,18 +56,39 @@ impl Site {
             max_locked_memory: profile.max_locked_memory,
             ..Rig::default()
         });
-        let rng = &mut lock(&fabric.agenda).rng;
-        let devices = (0..profile.devices.max(1))
-            .map(|index| profile.describe(index, address(number, index)))
-            .map(|info| Device::new(info, Execution::Deferred, rng.u32(..), rig.clone()))
-            .collect();
-        Self {
+        let site = Self {
             number,
             profile,
-            devices,
+            devices: Mutex::default(),
+            watchers: Watchers::default(),
             rig,
             tables: Mutex::default(),
-        }
+        };
+        let devices = (0..site.device_count()).map(|index| site.new_device(index, fabric));
+        *lock(&site.devices) = devices.collect();
+        site
+    }
+
+    fn device_count(&self) -> usize {
+        self.profile.devices.max(1).into()
+    }
+
+    fn new_device(&self, index: usize, fabric: &Fabric) -> Arc<Device> {
+        let mut info = self.profile.describe(index as u8, self.address(index));
+        info.ports[0].active = !self.faults().port_down;
+        let first_key = lock(&fabric.agenda).rng.u32(..);
+        Device::new(info, Execution::Deferred, first_key, self.rig.clone())
+    }
+
+    /// All its devices by index, the removed ones too.
+    pub(super) fn devices(&self) -> Vec<Arc<Device>> {
+        lock(&self.devices).clone()
+    }
+
+    /// Puts a new device, with the same name and address, in the place of a removed one.
+    pub(super) fn replace_device(&self, index: usize, fabric: &Fabric) {
+        let successor = self.new_device(index, fabric);
+        lock(&self.devices)[index] = successor;
     }
 
     pub(super) fn address(&self, device: usize) -> IpAddr {
@@ -67,13 +96,16 @@ impl Site {
     }
 
     pub(super) fn addresses(&self) -> impl Iterator<Item = IpAddr> {
-        (0..self.devices.len()).map(|device| self.address(device))
+        (0..self.device_count()).map(|device| self.address(device))
     }
 
     /// The device that has this address, unless it has been removed.
-    pub(super) fn device_at(&self, ip: IpAddr) -> Option<&Arc<Device>> {
-        let index = self.addresses().position(|own| own == ip)?;
-        Some(&self.devices[index]).filter(|device| !device.is_removed())
+    pub(super) fn device_at(&self, ip: IpAddr) -> Option<Arc<Device>> {
+        let devices = lock(&self.devices);
+        let mut present = devices.iter().filter(|device| !device.is_removed());
+        present
+            .find(|device| lock(&device.port).addresses.contains(&ip))
+            .cloned()
     }
 
     pub(super) fn faults(&self) -> MutexGuard<'_, Faults> {
@@ -100,11 +132,14 @@ impl Site {
     }
 
     pub(super) fn listener_at(&self, addr: SocketAddr) -> Option<Arc<Node<Machine>>> {
+        let device = self.device_at(addr.ip())?.info.id;
         let tables = lock(&self.tables);
         let bindings = [(addr.port(), Some(addr.ip())), (addr.port(), None)];
-        bindings
+        let mut listeners = bindings
             .iter()
-            .find_map(|binding| tables.listeners.get(binding)?.upgrade())
+            .filter_map(|binding| tables.listeners.get(binding));
+        let hearing = listeners.find(|listener| listener.device.is_none_or(|own| own == device));
+        hearing?.node.upgrade()
     }
 }
 

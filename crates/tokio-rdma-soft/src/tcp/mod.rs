@@ -9,11 +9,13 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
-use std::{fmt, io, mem, thread};
+use std::{fmt, io, mem, process, thread};
 
 use mio::Interest;
 use mio::net::TcpListener;
-use tokio_rdma_device::{self as api, CmId, Engine, EventSink, Pending, Provider, Result};
+use tokio_rdma_device::{
+    self as api, CmId, Engine, Error, ErrorKind, EventSink, Pending, Provider, Result,
+};
 
 use self::reactor::Reactor;
 use self::stream::Stream;
@@ -25,13 +27,14 @@ use crate::node::{Carrier, Node, State};
 /// Opens the software device, which carries its traffic over TCP.
 ///
 /// The first call starts the device's thread, which stays for the life of the process and sleeps
-/// while there is no work. Every call gives the same device.
+/// while there is no work. Every call gives the same device, except that the child of a fork gets
+/// one of its own.
 pub fn open() -> Result<Arc<dyn Provider>> {
     static OPENED: Mutex<Option<Arc<Tcp>>> = Mutex::new(None);
     let mut opened = lock(&OPENED);
     let tcp = match &*opened {
-        Some(tcp) => tcp,
-        None => opened
+        Some(tcp) if !tcp.is_inherited() => tcp,
+        _ => opened
             .insert(Tcp::start().map_err(|os| socket::explain("start the software device", os))?),
     };
     Ok(Arc::new(TcpProvider(Arc::clone(tcp))))
@@ -49,6 +52,11 @@ impl Provider for TcpProvider {
     }
 
     fn create_id(&self, sink: EventSink) -> Pending<Arc<dyn CmId>> {
+        if self.0.is_inherited() {
+            let message = "this endpoint was made before a fork, which left the software device's \
+                           thread behind: make a new endpoint in the child";
+            return Pending::ready(Err(Error::new(ErrorKind::Other, message)));
+        }
         let id = Id::adopt(self.0.node(Connection::default(), Link::default()));
         id.set_sink(sink);
         Pending::ready(Ok(id))
@@ -63,6 +71,8 @@ impl fmt::Debug for TcpProvider {
 
 /// What callers share with the reactor.
 struct Tcp {
+    /// The process in which the reactor's thread runs.
+    process: u32,
     device: Arc<Device>,
     registry: mio::Registry,
     waker: mio::Waker,
@@ -125,6 +135,7 @@ impl Tcp {
         let info = describe("soft0".into(), Engine::Software, Ipv4Addr::LOCALHOST.into());
         let first_key = RandomState::new().hash_one(()) as u32;
         let tcp = Arc::new(Self {
+            process: process::id(),
             device: Device::new(info, Execution::Prompt, first_key, Arc::new(())),
             registry: poll.registry().try_clone()?,
             waker: mio::Waker::new(poll.registry(), reactor::WAKER)?,
@@ -136,6 +147,11 @@ impl Tcp {
             .name("tokio-rdma-soft".into())
             .spawn(|| reactor.run())?;
         Ok(tcp)
+    }
+
+    /// Whether this process is a child that was forked after the reactor had started.
+    fn is_inherited(&self) -> bool {
+        self.process != process::id()
     }
 
     fn node(self: &Arc<Self>, connection: Connection, link: Link) -> Arc<Node<Self>> {

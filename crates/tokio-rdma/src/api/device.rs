@@ -44,7 +44,7 @@ pub enum LinkLayer {
     Virtual,
 }
 
-/// One port of a [`Device`], as it was when the endpoint was made.
+/// One port of a [`Device`], as it was when [`Device::ports`] was called.
 #[derive(Clone, Debug)]
 pub struct Port(PortInfo);
 
@@ -91,9 +91,9 @@ impl Device {
         self.0.info().max_message as usize
     }
 
-    /// Its ports.
+    /// Its ports as they are now.
     pub fn ports(&self) -> Vec<Port> {
-        self.0.info().ports.iter().cloned().map(Port).collect()
+        self.0.ports().into_iter().map(Port).collect()
     }
 }
 

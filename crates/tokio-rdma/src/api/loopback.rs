@@ -6,10 +6,11 @@ use std::sync::Arc;
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared, WeakShared, try_join};
 use tokio::runtime;
+use tokio_rdma_device::AtomicCap;
 
 use crate::api::connection::{Connection, WeakConnection};
 use crate::api::endpoint::Endpoint;
-use crate::base::capability::reachable_ip;
+use crate::base::capability::{reachable_ips, require_atomics};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::mutex::Mutex;
 use crate::base::runtime::{Runtime, Task};
@@ -73,11 +74,8 @@ impl Loopback {
             if let Some(closing) = old_responder {
                 closing.await?;
             }
-            let ip = match region.home().as_ref().and_then(reachable_ip) {
-                Some(ip) => ip,
-                None => self.endpoint.local_ip()?,
-            };
-            connect_to_self(&self.endpoint.private_twin()?, ip, &region).await
+            let private = self.endpoint.private_builder().build()?;
+            connect_to_self(&private, self.ip_for(&region)?, &region).await
         };
         let connected = connected.await;
 
@@ -93,6 +91,37 @@ impl Loopback {
         });
         (entry.requester, entry.responder) = (requester.downgrade(), Some(closing.shared()));
         Ok(requester)
+    }
+
+    /// An address of a device that may run atomics on `region`.
+    fn ip_for(&self, region: &Exposure) -> Result<IpAddr> {
+        let devices = self.endpoint.0.devices.ranked()?;
+        let mut ips = devices
+            .iter()
+            .filter(|device| require_atomics(device.info()).is_ok())
+            .filter(|device| region.admits(&***device))
+            .filter_map(|device| Some((&device.info().name, reachable_ips(&**device).next()?)));
+        let Some(home) = region.home_name() else {
+            if let (None, Some((best, _)), Some((other, _))) =
+                (self.endpoint.chosen_ip(), ips.next(), ips.next())
+                && !devices
+                    .iter()
+                    .all(|device| device.info().atomic_cap == AtomicCap::Global)
+            {
+                tracing::warn!(
+                    "tying a region's atomics to {best}, so clients that arrive through {other} \
+                     will be refused: name the device with `Builder::device` or TOKIO_RDMA_DEVICE"
+                );
+            }
+            return self.endpoint.local_ip();
+        };
+        ips.next().map(|(_, ip)| ip).ok_or_else(|| {
+            let message = format!(
+                "its atomics go through {home}, which has been removed or has no active port with \
+                 an address: see `rdma link`, and try again once it is back"
+            );
+            Error::new(ErrorKind::DeviceFailed, message)
+        })
     }
 }
 

@@ -7,5 +7,6 @@ pub(crate) mod endpoint;
 pub(crate) mod listener;
 mod loopback;
 pub(crate) mod options;
+mod proof;
 pub(crate) mod remote;
 pub(crate) mod shared_region;

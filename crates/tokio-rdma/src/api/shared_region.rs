@@ -73,7 +73,8 @@ impl SharedRegion {
     /// with the last of them: keep the handle rather than making one for each operation.
     ///
     /// A region that has not been shared yet is hereby tied to the device of
-    /// [`Endpoint::local_ip`].
+    /// [`Endpoint::local_ip`]. If that device is reset, the handle fails, and a new one works
+    /// through the device that takes its place.
     ///
     /// ```
     #[doc = doc_connected!()]

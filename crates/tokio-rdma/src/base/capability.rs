@@ -2,24 +2,28 @@
 
 use std::net::IpAddr;
 
-use tokio_rdma_device::{self as dev, DeviceInfo};
+use tokio_rdma_device::{self as dev, Device, DeviceInfo};
 
 use crate::base::error::{Error, ErrorKind, Result};
 
-/// The first address of an active port.
-pub(crate) fn reachable_ip(device: &DeviceInfo) -> Option<IpAddr> {
-    device
-        .ports
-        .iter()
-        .filter(|port| port.active)
-        .find_map(|port| port.addresses.first().copied())
+/// The addresses that `device` has now, whether or not its ports are active.
+pub(crate) fn addresses(device: &dyn Device) -> Vec<IpAddr> {
+    let ports = device.ports().into_iter();
+    ports.flat_map(|port| port.addresses).collect()
 }
 
-/// Checks that connections through `device` can carry atomics.
+/// The addresses at which peers can reach `device` now.
+pub(crate) fn reachable_ips(device: &dyn Device) -> impl Iterator<Item = IpAddr> + use<> {
+    let active = device.ports().into_iter().filter(|port| port.active);
+    active.flat_map(|port| port.addresses)
+}
+
+/// Checks that `device` claims to carry atomics. A card also has to prove it, before its first one.
 pub(crate) fn require_atomics(device: &DeviceInfo) -> Result<()> {
     let why = match (device.atomic_cap, device.transport) {
         (dev::AtomicCap::None, _) => "its atomic_cap is ATOMIC_NONE",
-        (_, dev::Transport::Iwarp) => {
+        // Some iWARP cards, such as erdma, take the right from the region and not the queue pair.
+        (_, dev::Transport::Iwarp) if device.card_vendor.is_none() => {
             "whatever its atomic_cap, iWARP's connection manager never grants the right to them"
         }
         _ => return Ok(()),

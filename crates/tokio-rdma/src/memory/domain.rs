@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
 use futures::TryFutureExt;
-use tokio_rdma_device::{self as dev, DeviceInfo, ProtectionDomain};
+use tokio_rdma_device::{self as dev, DeviceInfo, ProtectionDomain, Watcher};
 
 use super::{Bounce, Pools, RegisteredMemory};
 use crate::base::error::{Error, Result};
@@ -22,12 +22,46 @@ use crate::base::once_map::OnceMap;
 /// It stands for one protection domain on each device that it is used with. Clones are the same
 /// domain.
 #[derive(Clone)]
-pub struct Domain(Arc<OnceMap<Arc<DevicePd>>>);
+pub struct Domain(Arc<Pds>);
+
+/// The protection domains of one [`Domain`]. It lets go of each when its device is removed.
+struct Pds {
+    /// By [`DeviceInfo::id`].
+    by_device: OnceMap<Arc<DevicePd>>,
+    watched: Mutex<Vec<Arc<dyn dev::Device>>>,
+}
+
+impl Pds {
+    fn watch(self: &Arc<Self>, device: &Arc<dyn dev::Device>) {
+        let mut watched = self.watched.lock();
+        if watched
+            .iter()
+            .all(|known| known.info().id != device.info().id)
+        {
+            watched.push(Arc::clone(device));
+            drop(watched);
+            device.on_removal(Arc::downgrade(self) as _);
+        }
+    }
+}
+
+impl Watcher for Pds {
+    fn changed(&self) {
+        let is_removed = |device: &mut Arc<dyn dev::Device>| device.is_removed();
+        let removed: Vec<_> = self.watched.lock().extract_if(.., is_removed).collect();
+        for device in removed {
+            drop(self.by_device.remove(device.info().id));
+        }
+    }
+}
 
 impl Domain {
     /// A domain in which nothing is shared yet.
     pub fn new() -> Self {
-        Self(Arc::new(OnceMap::new()))
+        Self(Arc::new(Pds {
+            by_device: OnceMap::new(),
+            watched: Mutex::default(),
+        }))
     }
 
     pub(crate) async fn on(&self, device: &Arc<dyn dev::Device>) -> Result<Arc<DevicePd>> {
@@ -36,7 +70,9 @@ impl Domain {
             let domain = device.create_domain().map_err(Error::from_device);
             domain.map_ok(|domain| Arc::new(DevicePd::new(device, domain)))
         };
-        self.0.get_or_make(device.info().id, create).await
+        let making = self.0.by_device.get_or_make(device.info().id, create);
+        self.0.watch(device);
+        making.await
     }
 }
 
@@ -52,7 +88,7 @@ impl fmt::Debug for Domain {
     }
 }
 
-/// A [`Domain`] on one device: where keys mean something. It outlives its queue pairs.
+/// A [`Domain`] on one device. A key is valid only within it, and it outlives its queue pairs.
 #[derive(Debug)]
 pub(crate) struct DevicePd {
     id: u64,

@@ -5,11 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use futures::FutureExt;
-use tokio_rdma_device::{AtomicCap, DeviceInfo};
+use futures::future::OptionFuture;
+use tokio_rdma_device::Device;
 
+use super::home::{Admission, Home};
 use super::{Access, Descriptor, DevicePd, RegisteredMemory, check_bounds, check_word};
 use crate::base::capability::require_atomics;
-use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::error::{Error, ErrorKind, Result, explain};
 use crate::base::mutex::Mutex;
 use crate::base::once_map::Making;
 
@@ -22,24 +24,27 @@ pub(crate) struct Exposure {
 
 struct State {
     /// Gone once the owner has taken the memory back.
-    arena: Option<Arc<RegisteredMemory>>,
-    /// With atomic rights, the device that it was first shared through.
-    home: Option<DeviceInfo>,
-    /// How many `write` calls are copying into it.
+    registered: Option<Arc<RegisteredMemory>>,
+    /// With atomic rights, the device that it was first shared through, or its successor.
+    home: Option<Home>,
+    /// How many `write_slice` calls are copying into it.
     writers: usize,
-    revocation: Option<Making<()>>,
+    is_revoked: bool,
+    /// Ends the registrations that were made before the region was revoked or changed its home.
+    deregistration: Option<Making<()>>,
 }
 
 impl Exposure {
-    pub(crate) fn new(arena: Arc<RegisteredMemory>, access: Access) -> Self {
+    pub(crate) fn new(registered: Arc<RegisteredMemory>, access: Access) -> Self {
         Self {
-            len: arena.memory().len(),
+            len: registered.memory().len(),
             access,
             state: Mutex::new(State {
-                arena: Some(arena),
+                registered: Some(registered),
                 home: None,
                 writers: 0,
-                revocation: None,
+                is_revoked: false,
+                deregistration: None,
             }),
         }
     }
@@ -47,19 +52,28 @@ impl Exposure {
     /// Checks that atomics may use the word at `offset`.
     pub(crate) fn check_atomic_word(&self, offset: usize) -> Result<()> {
         self.access.require(Access::ATOMIC)?;
-        let memory = self.state.lock().live_arena()?;
-        check_word(memory.memory().addr(), offset, self.len)
+        let registered = self.state.lock().unrevoked()?;
+        check_word(registered.memory().addr(), offset, self.len)
     }
 
     /// The device that atomics must go through, if the region is tied to one.
-    pub(crate) fn home(&self) -> Option<DeviceInfo> {
-        self.state.lock().home.clone()
+    pub(crate) fn home_name(&self) -> Option<String> {
+        Some(self.state.lock().home.as_ref()?.name().into())
+    }
+
+    /// Whether atomics through `device` would be atomic with those that the region already allows.
+    pub(crate) fn admits(&self, device: &dyn Device) -> bool {
+        let state = self.state.lock();
+        state
+            .home
+            .as_ref()
+            .is_none_or(|home| home.admit(device).is_ok())
     }
 
     pub(crate) fn load_u64(&self, offset: usize) -> Result<u64> {
-        let arena = self.state.lock().arena()?;
-        check_word(arena.memory().addr(), offset, self.len)?;
-        let word = arena
+        let registered = self.state.lock().registered()?;
+        check_word(registered.memory().addr(), offset, self.len)?;
+        let word = registered
             .memory()
             .word(offset)
             .expect("the word is aligned and inside");
@@ -68,8 +82,8 @@ impl Exposure {
 
     pub(crate) fn read_slice(&self, offset: usize, out: &mut [u8]) -> Result<()> {
         check_bounds(offset, out.len(), self.len)?;
-        let arena = self.state.lock().arena()?;
-        arena
+        let registered = self.state.lock().registered()?;
+        registered
             .memory()
             .read(offset, out)
             .expect("the range is inside");
@@ -78,7 +92,7 @@ impl Exposure {
 
     pub(crate) fn write_slice(&self, offset: usize, data: &[u8]) -> Result<()> {
         check_bounds(offset, data.len(), self.len)?;
-        let arena = {
+        let registered = {
             let mut state = self.state.lock();
             if state.home.is_some() {
                 return Err(Error::new(
@@ -88,11 +102,11 @@ impl Exposure {
                      `SharedRegion::atomic_u64`, or keep plain data in a region of its own",
                 ));
             }
-            let arena = state.arena()?;
+            let registered = state.registered()?;
             state.writers += 1;
-            arena
+            registered
         };
-        arena
+        registered
             .memory()
             .write(offset, data)
             .expect("the range is inside");
@@ -103,11 +117,11 @@ impl Exposure {
     pub(crate) async fn revoke(&self) -> Result<()> {
         let revocation = {
             let mut state = self.state.lock();
-            match &state.revocation {
-                Some(revocation) => revocation.clone(),
-                None => {
-                    let revocation = state.arena()?.deregister().boxed().shared();
-                    state.revocation.insert(revocation).clone()
+            match (state.is_revoked, &state.deregistration) {
+                (true, Some(revocation)) => revocation.clone(),
+                _ => {
+                    state.is_revoked = true;
+                    state.deregister()?
                 }
             }
         };
@@ -117,23 +131,28 @@ impl Exposure {
     }
 
     pub(crate) async fn take_owner<T: Send + 'static>(&self) -> Result<T> {
-        RegisteredMemory::check_owner::<T>(Some(&*self.state.lock().arena()?))?;
+        RegisteredMemory::check_owner::<T>(Some(&*self.state.lock().registered()?))?;
         self.revoke().await?;
-        let arena = self.state.lock().arena.take().ok_or_else(revoked)?;
-        arena.into_owner().await
+        let registered = self.state.lock().registered.take().ok_or_else(revoked)?;
+        registered.into_owner().await
     }
 
     /// Lets the peers of `pd` reach the region.
     pub(crate) async fn expose(&self, pd: &DevicePd) -> Result<Descriptor> {
         // Registration starts under the lock, so that `revoke` either prevents it or sees it.
-        let (addr, registration) = {
+        let (addr, earlier, registration) = {
             let mut state = self.state.lock();
-            let arena = state.live_arena()?;
+            let registered = state.unrevoked()?;
             if self.access.contains(Access::ATOMIC) {
-                state.admit_atomics(pd.device())?;
+                state.admit_atomics(pd.raw_device())?;
             }
-            (arena.memory().addr(), arena.register(pd))
+            let earlier = state.deregistration.clone();
+            (registered.memory().addr(), earlier, registered.register(pd))
         };
+        if let Some(earlier) = earlier {
+            let tried = "the region's former device has not let go of it";
+            earlier.await.map_err(|error| error.context(tried))?;
+        }
         Ok(Descriptor::new(
             addr,
             self.len as u64,
@@ -144,37 +163,56 @@ impl Exposure {
 }
 
 impl State {
-    fn arena(&self) -> Result<Arc<RegisteredMemory>> {
-        self.arena.clone().ok_or_else(revoked)
+    fn registered(&self) -> Result<Arc<RegisteredMemory>> {
+        self.registered.clone().ok_or_else(revoked)
     }
 
-    fn live_arena(&self) -> Result<Arc<RegisteredMemory>> {
-        match self.revocation {
-            Some(_) => Err(revoked()),
-            None => self.arena(),
+    fn unrevoked(&self) -> Result<Arc<RegisteredMemory>> {
+        match self.is_revoked {
+            true => Err(revoked()),
+            false => self.registered(),
         }
     }
 
     /// Checks that atomics through `device` would be atomic with all else that changes the region.
-    fn admit_atomics(&mut self, device: &DeviceInfo) -> Result<()> {
-        require_atomics(device)?;
+    fn admit_atomics(&mut self, device: &Arc<dyn Device>) -> Result<()> {
+        if device.is_removed() {
+            return Err(explain::device_removed());
+        }
+        require_atomics(device.info())?;
         if self.writers > 0 {
             return Err(Error::invalid_input(
                 "the region is still being written by the CPU, which could undo a device's \
                  atomic: share it once `SharedRegion::write_slice` has returned",
             ));
         }
-        let home = self.home.get_or_insert_with(|| device.clone());
-        let global = |device: &DeviceInfo| device.atomic_cap == AtomicCap::Global;
-        if home.id == device.id || (global(home) && global(device)) {
-            return Ok(());
+        let admission = self.home.as_ref().map(|home| home.admit(&**device));
+        match admission.transpose()? {
+            Some(Admission::Beside) => return Ok(()),
+            Some(Admission::Successor) => {
+                tracing::info!(
+                    device = device.info().name,
+                    "a region has moved to another device"
+                );
+                drop(self.deregister()?);
+            }
+            Some(Admission::Home) | None => {}
         }
-        let message = format!(
-            "the region's atomics go through {0}, and those through a second device, {1}, would \
-             race with them: connect to an address of {0} (only ATOMIC_GLOB devices can share words)",
-            home.name, device.name
-        );
-        Err(Error::new(ErrorKind::Unsupported, message))
+        self.home = Some(Home::new(device));
+        Ok(())
+    }
+
+    /// Ends every registration so far. Whoever awaits the result drives that work.
+    fn deregister(&mut self) -> Result<Making<()>> {
+        let (current, earlier) = (self.registered()?.deregister(), self.deregistration.take());
+        let both = async move {
+            let current = current.await;
+            OptionFuture::from(earlier)
+                .await
+                .unwrap_or(Ok(()))
+                .and(current)
+        };
+        Ok(self.deregistration.insert(both.boxed().shared()).clone())
     }
 }
 

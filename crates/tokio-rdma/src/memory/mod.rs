@@ -6,6 +6,7 @@ mod buffer_error;
 mod descriptor;
 mod domain;
 mod exposure;
+mod home;
 mod pool;
 mod registered;
 

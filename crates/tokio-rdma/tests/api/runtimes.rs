@@ -103,6 +103,30 @@ fn everything_works_from_a_plain_thread_and_from_a_runtime_without_drivers() {
 }
 
 #[test]
+fn plain_threads_that_contend_for_a_word_back_off_without_a_runtime() {
+    within(DEADLINE, || {
+        let home = multi_thread();
+        let endpoints = [(); 4].map(|()| endpoint_on(&home));
+        let region = endpoints[0].share(8, Access::ATOMIC).unwrap();
+        let (mut listener, plain) = (block_on(listen(&endpoints[0])).unwrap(), Options::new());
+        thread::scope(|scope| {
+            for endpoint in &endpoints {
+                let pair = Pair::connect(endpoint, &plain, &mut listener, &plain, &region);
+                let pair = block_on(pair).unwrap();
+                scope.spawn(move || {
+                    for _ in 0..100 {
+                        block_on(pair.word().fetch_update(|old| Some(old + 1)))
+                            .unwrap()
+                            .unwrap();
+                    }
+                });
+            }
+        });
+        assert_eq!(region.load_u64(0).unwrap(), 400);
+    });
+}
+
+#[test]
 fn with_no_runtime_at_all_listening_works_and_connecting_names_the_setting() {
     within(DEADLINE, || {
         let endpoint = endpoint();

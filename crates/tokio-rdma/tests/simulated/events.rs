@@ -2,7 +2,7 @@
 
 use futures::future::{BoxFuture, try_join};
 use futures::{FutureExt, StreamExt};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 use tokio_rdma::cm::{EventChannel, EventKind};
 use tokio_rdma::testing::{Host, Profile};
 use tokio_rdma::{ErrorKind, Options, Result};
@@ -240,6 +240,7 @@ fn no_event_but_the_removal_of_its_device_ends_a_listener() {
             .filter(|(event, _)| !matches!(event(), CmEvent::DeviceRemoval))
         {
             world.server.rig().inject_event(Ids::Listeners, event);
+            assert!(timeout(MILLISECOND, world.listener.next()).await.is_err());
             world.pair().await?.assert_works().await;
         }
         world.server.remove_device(0);

@@ -4,12 +4,15 @@
 mod common;
 mod support;
 
+mod callers;
+mod cards;
 mod deadlines;
 mod events;
 mod failures;
 mod fault_runs;
 mod handles;
 mod history;
+mod hosts;
 mod memory;
 mod ordering;
 mod posting;

@@ -41,9 +41,20 @@ impl EventChannel {
     ///
     /// Dropping the future destroys the id.
     pub async fn create_id(&self) -> Result<Id> {
+        self.new_id().await
+    }
+
+    /// Like [`create_id`](Self::create_id), without borrowing the channel.
+    pub(in crate::api) fn new_id(&self) -> impl Future<Output = Result<Id>> + use<> {
         let route = Route::new(self.endpoint.clone(), Some(self.sender.clone()));
-        let raw = self.endpoint.0.provider.create_id(route.sink()).await;
-        Ok(Id::new(raw.map_err(Error::from_device)?, route, None))
+        let creating = self.endpoint.0.devices.provider.create_id(route.sink());
+        async {
+            Ok(Id::new(
+                creating.await.map_err(Error::from_device)?,
+                route,
+                None,
+            ))
+        }
     }
 }
 

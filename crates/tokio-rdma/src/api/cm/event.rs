@@ -66,7 +66,8 @@ pub enum EventKind {
     Disconnected,
     /// The id's device has gone, and the id has to be dropped.
     DeviceRemoval,
-    /// A bonded interface has failed over. It is only a hint.
+    /// A bonded interface has failed over. A connection needs no action, but an id that listens on
+    /// that address may hear nothing more: bind a new one.
     AddrChange,
     /// The queue pair's number can be used again. It needs no action.
     TimewaitExit,

@@ -12,6 +12,7 @@ use super::route::Route;
 use crate::api::connection::Connection;
 use crate::api::device::Device;
 use crate::api::options::Options;
+use crate::api::proof;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::runtime::Runtime;
 use crate::link::{Depths, Handshake, check_private_data};
@@ -28,9 +29,8 @@ use crate::link::{Depths, Handshake, check_private_data};
 pub struct Id(Box<Parts>);
 
 struct Parts {
-    /// With the runtime that the connection will belong to. It is declared before `raw`, so that
-    /// the queue pair is destroyed before the id.
-    handshake: Option<(Handshake, Runtime)>,
+    /// Declared before `raw`, so that the queue pair is destroyed before the id.
+    handshake: Option<Connecting>,
     raw: Arc<dyn CmId>,
     route: Arc<Route>,
     incoming: Option<Incoming>,
@@ -38,7 +38,15 @@ struct Parts {
     has_begun: bool,
 }
 
-/// What an id that came with a request has.
+/// A handshake that is under way, with what its connection will need.
+struct Connecting {
+    handshake: Handshake,
+    runtime: Runtime,
+    /// Why the card must not be used for atomics, if it has failed its proof.
+    failed_proof: Option<Error>,
+}
+
+/// The request that an id came with.
 #[derive(Debug)]
 pub(in crate::api) struct Incoming {
     pub(in crate::api) greeting: Greeting,
@@ -114,7 +122,12 @@ impl Id {
                        hosts could connect";
             self.0.route.endpoint.refuse_loopback(addr, why)?;
         }
-        done(self.0.raw.bind(addr)).await
+        done(self.0.raw.bind(addr)).await?;
+        let devices = &self.0.route.endpoint.0.devices;
+        self.0
+            .raw
+            .device()
+            .map_or(Ok(()), |device| devices.require_allowed(&*device))
     }
 
     /// Listens on the address that it is bound to. Each request is a `ConnectRequest` event.
@@ -146,7 +159,13 @@ impl Id {
             let message = format!("the source address {source} is of another family than {peer}");
             return Err(Error::new(ErrorKind::AddrNotAvailable, message));
         }
-        let source = options.source.map(|ip| SocketAddr::new(ip, 0));
+        let source = match options.source {
+            None if self.local_addr().is_none() => {
+                self.0.route.endpoint.0.devices.source_for(peer)?
+            }
+            source => source,
+        };
+        let source = source.map(|ip| SocketAddr::new(ip, 0));
         done(
             self.0
                 .raw
@@ -206,15 +225,29 @@ impl Id {
         }
         let runtime = route.endpoint.runtime()?;
         *has_begun = true;
+        // Events are collected from here on, so that none is missed while the proof runs.
+        let signals = route.signals();
+        let mut failed_proof = None;
+        if let Some(device) = raw.device() {
+            route.endpoint.0.devices.require_allowed(&*device)?;
+            let patience = options.connect_timeout.min(options.accept_timeout) / 2;
+            failed_proof = proof::check(&route.endpoint, &runtime, &device, patience)
+                .await
+                .err();
+        }
         let request = incoming.as_ref().map(|incoming| &incoming.greeting);
         let begun = Handshake::begin(
             &route.endpoint.0.links,
             raw,
-            route.signals(),
+            signals,
             &options.link,
             request,
         );
-        *handshake = Some((runtime.enter(begun).await?, runtime));
+        *handshake = Some(Connecting {
+            handshake: runtime.enter(begun).await?,
+            runtime,
+            failed_proof,
+        });
         Ok(())
     }
 
@@ -242,18 +275,23 @@ impl Id {
     ///
     /// See [cancel safety](Self#cancel-safety).
     pub async fn established(&mut self) -> Result<Connection> {
-        let Some((handshake, _)) = &mut self.0.handshake else {
+        let Some(Connecting { handshake, .. }) = &mut self.0.handshake else {
             return Err(Error::invalid_input(
                 "no handshake is under way: connect or accept first",
             ));
         };
         let greeting = handshake.wait().await;
-        let (handshake, runtime) = self.0.handshake.take().expect("it was there a moment ago");
+        let Connecting {
+            handshake,
+            runtime,
+            failed_proof,
+        } = self.0.handshake.take().expect("it was there a moment ago");
         if let Some(incoming) = &mut self.0.incoming {
             incoming.permit = None;
         }
         runtime.check()?;
-        let link = runtime.within(|| handshake.finish(greeting))?;
+        let mut link = runtime.within(|| handshake.finish(greeting))?;
+        link.atomic_refusal = failed_proof.or(link.atomic_refusal.take());
         Ok(Connection::new(link, runtime))
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tokio::runtime::Handle;
 use tokio_rdma_device::Provider;
 
-use super::{Endpoint, Fabric};
+use super::{Devices, Endpoint, Fabric};
 use crate::api::options::Options;
 use crate::base::error::{Error, Result};
 use crate::queue::Polling;
@@ -15,6 +15,7 @@ use crate::queue::Polling;
 #[must_use]
 pub struct Builder {
     pub(super) fabric: Option<Fabric>,
+    pub(super) device: Option<String>,
     pub(super) provider: Option<Arc<dyn Provider>>,
     pub(super) runtime: Option<Handle>,
     pub(super) options: Options,
@@ -22,12 +23,15 @@ pub struct Builder {
     pub(super) shards: Option<usize>,
     pub(super) max_connections: usize,
     pub(super) max_pending_requests: usize,
+    /// Only the endpoint that carries out a card's proof does not wait for that proof.
+    pub(crate) awaits_proof: bool,
 }
 
 impl Builder {
     pub(super) fn new() -> Self {
         Self {
             fabric: None,
+            device: None,
             provider: None,
             runtime: None,
             options: Options::new(),
@@ -35,6 +39,7 @@ impl Builder {
             shards: None,
             max_connections: 65_536,
             max_pending_requests: 16_384,
+            awaits_proof: true,
         }
     }
 
@@ -42,6 +47,18 @@ impl Builder {
     pub fn fabric(self, fabric: Fabric) -> Self {
         Self {
             fabric: Some(fabric),
+            ..self
+        }
+    }
+
+    /// Uses only the device of this name, such as `mlx5_1`. Connections leave from its address,
+    /// and requests that arrive through another device are rejected.
+    ///
+    /// On verbs, the default is what `TOKIO_RDMA_DEVICE` names. With no name, addresses and routes
+    /// decide, and [`Endpoint::local_ip`] picks the most capable device.
+    pub fn device(self, name: impl Into<String>) -> Self {
+        Self {
+            device: Some(name.into()),
             ..self
         }
     }
@@ -135,10 +152,10 @@ impl Builder {
                 "`Builder::shards` is 0, and must be at least 1",
             ));
         }
-        let (fabric, provider) = match self.provider.take() {
-            Some(provider) => (Fabric::Soft, provider),
-            None => Fabric::open(self.fabric)?,
+        let (fabric, devices) = match self.provider.take() {
+            Some(provider) => (Fabric::Soft, Devices::new(provider, self.device.take())?),
+            None => Fabric::open(self.fabric, self.device.take())?,
         };
-        Endpoint::assemble(self, fabric, provider)
+        Endpoint::assemble(self, fabric, devices)
     }
 }

@@ -1,16 +1,14 @@
 //! Which kind of device an endpoint uses.
 
 use std::env::{self, VarError};
-use std::sync::Arc;
 use std::{fmt, str};
 
-use tokio_rdma_device::Provider;
-
-use crate::base::capability::reachable_ip;
+use super::Devices;
 use crate::base::choice::parse_choice;
-use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::error::{Error, Result};
 
 const VARIABLE: &str = "TOKIO_RDMA_FABRIC";
+const DEVICE_VARIABLE: &str = "TOKIO_RDMA_DEVICE";
 
 /// The kind of device that an endpoint uses. Both ends of a connection must use the same.
 ///
@@ -23,8 +21,9 @@ pub enum Fabric {
     Verbs,
     /// This crate's software device, over TCP. It needs no privileges and no system package.
     Soft,
-    /// What `TOKIO_RDMA_FABRIC` names, if it names one of the others. Else verbs, if a device has
-    /// an active port with an address, and else the software device. The choice is logged.
+    /// What `TOKIO_RDMA_FABRIC` names, if it names one of the others. Else verbs, if a device is
+    /// [named](crate::Builder::device) or has an active port with an address, whether or not it has
+    /// atomics. Else the software device. The choice is logged.
     Auto,
 }
 
@@ -45,52 +44,44 @@ impl Fabric {
         .map_err(|error: Error| error.context(VARIABLE))
     }
 
-    /// Opens the fabric that the builder or else the environment names, and says which that was.
-    pub(super) fn open(chosen: Option<Self>) -> Result<(Self, Arc<dyn Provider>)> {
+    /// Opens the fabric and the device that the builder, or else the environment, names.
+    pub(super) fn open(chosen: Option<Self>, device: Option<String>) -> Result<(Self, Devices)> {
         let fabric = match chosen {
             Some(fabric @ (Self::Verbs | Self::Soft)) => fabric,
             _ => Self::from_env()?.or(chosen).unwrap_or(Self::Verbs),
         };
-        let verbs = || tokio_rdma_verbs::open().map(|provider| (Self::Verbs, provider));
-        let soft = || tokio_rdma_soft::open().map(|provider| (Self::Soft, provider));
-        match fabric {
-            Self::Soft => soft().map_err(Error::from_device),
-            Self::Verbs => verbs().map_err(|mut error| {
+        let soft = |device| {
+            let provider = tokio_rdma_soft::open().map_err(Error::from_device)?;
+            Ok((Self::Soft, Devices::new(provider, device)?))
+        };
+        if fabric == Self::Soft {
+            return soft(device);
+        }
+        let variable = env::var_os(DEVICE_VARIABLE).filter(|name| !name.is_empty());
+        let device = device.or(variable.map(|name| name.to_string_lossy().into_owned()));
+        if fabric == Self::Verbs || device.is_some() {
+            let provider = tokio_rdma_verbs::open().map_err(|mut error| {
                 error.message += "; or use the software device, with TOKIO_RDMA_FABRIC=soft or \
                                   `Endpoint::builder().fabric(Fabric::Soft)`";
                 Error::from_device(error)
-            }),
-            Self::Auto => {
-                let usable = verbs().map_err(Error::from_device).and_then(|opened| {
-                    local_ip(&*opened.1)?;
-                    Ok(opened)
-                });
-                match usable {
-                    Ok(opened) => {
-                        tracing::info!("fabric auto: using verbs");
-                        Ok(opened)
-                    }
-                    Err(reason) => {
-                        tracing::warn!(%reason, "fabric auto: using the software device over TCP");
-                        soft().map_err(Error::from_device)
-                    }
-                }
+            })?;
+            return Ok((Self::Verbs, Devices::new(provider, device)?));
+        }
+        let usable = tokio_rdma_verbs::open()
+            .map_err(Error::from_device)
+            .and_then(|provider| Devices::new(provider, None))
+            .and_then(|devices| devices.default_ip().and(Ok(devices)));
+        match usable {
+            Ok(devices) => {
+                tracing::info!("fabric auto: using verbs");
+                Ok((Self::Verbs, devices))
+            }
+            Err(reason) => {
+                tracing::warn!(%reason, "fabric auto: using the software device over TCP");
+                soft(None)
             }
         }
     }
-}
-
-/// An address of the first device that has one. Cards come before software devices.
-pub(super) fn local_ip(provider: &dyn Provider) -> Result<std::net::IpAddr> {
-    let mut devices = provider.devices();
-    devices.sort_by_key(|device| device.info().engine != tokio_rdma_device::Engine::Hardware);
-    devices.iter().find_map(|device| reachable_ip(device.info())).ok_or_else(|| {
-        Error::new(
-            ErrorKind::AddrNotAvailable,
-            "no RDMA device has an active port with an IP address: see `rdma link`, and bring its \
-             interface up with `ip addr add` and `ip link set`",
-        )
-    })
 }
 
 impl fmt::Display for Fabric {

@@ -1,18 +1,19 @@
 //! Where everything starts.
 
 mod builder;
+mod devices;
 mod fabric;
 mod runtimes;
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use futures::FutureExt;
 use tokio::net::ToSocketAddrs;
-use tokio_rdma_device::Provider;
 
 pub use self::builder::Builder;
+use self::devices::Devices;
 pub use self::fabric::Fabric;
 use self::runtimes::Runtimes;
 use crate::api::cm;
@@ -39,12 +40,11 @@ use crate::queue::{Polling, Shards};
 pub struct Endpoint(pub(crate) Arc<Inner>);
 
 pub(crate) struct Inner {
-    pub(crate) provider: Arc<dyn Provider>,
+    pub(crate) devices: Devices,
     pub(crate) options: Options,
     pub(crate) links: LinkContext,
     pub(crate) pending_requests: Quota,
-    /// The first specific address that it listened on.
-    pub(crate) listening_ip: OnceLock<IpAddr>,
+    pub(crate) awaits_proof: bool,
     fabric: Fabric,
     polling: Polling,
     pools: Pools,
@@ -65,7 +65,7 @@ impl Endpoint {
         Builder::new()
     }
 
-    fn assemble(settings: Builder, fabric: Fabric, provider: Arc<dyn Provider>) -> Result<Self> {
+    fn assemble(settings: Builder, fabric: Fabric, devices: Devices) -> Result<Self> {
         let Builder {
             runtime,
             options,
@@ -73,10 +73,11 @@ impl Endpoint {
             shards,
             max_connections,
             max_pending_requests,
+            awaits_proof,
             ..
         } = settings;
         Ok(Self(Arc::new(Inner {
-            provider,
+            devices,
             options,
             links: LinkContext {
                 domain: Domain::new(),
@@ -89,7 +90,7 @@ impl Endpoint {
                 "pending requests",
                 "max_pending_requests",
             ),
-            listening_ip: OnceLock::new(),
+            awaits_proof,
             fabric,
             polling,
             pools: Pools::private(),
@@ -97,13 +98,12 @@ impl Endpoint {
         })))
     }
 
-    /// An endpoint on the same devices that shares no domain, limit or setting of connections.
-    pub(crate) fn private_twin(&self) -> Result<Self> {
+    /// Starts an endpoint on the same devices that shares no domain, limit or setting of connections.
+    pub(crate) fn private_builder(&self) -> Builder {
         Self::builder()
-            .provider(Arc::clone(&self.0.provider))
+            .provider(Arc::clone(&self.0.devices.provider))
             .polling(self.0.polling)
             .shards(1)
-            .build()
     }
 
     /// The runtime that a connection would belong to if the caller made one now.
@@ -116,21 +116,29 @@ impl Endpoint {
         self.0.fabric
     }
 
-    /// The devices of its fabric.
+    /// The devices that its fabric has now.
     pub fn devices(&self) -> Vec<Device> {
-        self.0.provider.devices().into_iter().map(Device).collect()
+        let devices = self.0.devices.provider.devices();
+        devices.into_iter().map(Device).collect()
     }
 
     /// An address of this host that works on its fabric, where 127.0.0.1 may not.
     ///
     /// It is the default options' [source](Options::source), or else the first specific address
-    /// that the endpoint listened on, or else one of the first device that has any. On the software
+    /// that the endpoint listened on, while the host has it. Otherwise it is an address of the best
+    /// device that has one: atomics count most, then being a card, and then speed. On the software
     /// device that is 127.0.0.1.
     pub fn local_ip(&self) -> Result<IpAddr> {
-        match self.0.options.source.or(self.0.listening_ip.get().copied()) {
-            Some(ip) => Ok(ip),
-            None => fabric::local_ip(&*self.0.provider),
-        }
+        self.chosen_ip()
+            .map_or_else(|| self.0.devices.default_ip(), Ok)
+    }
+
+    /// The local address that the program has chosen, by its options or by listening.
+    pub(crate) fn chosen_ip(&self) -> Option<IpAddr> {
+        self.0
+            .options
+            .source
+            .or_else(|| self.0.devices.listening_ip())
     }
 
     /// A copy of the settings that its connections get, to change for one of them.
@@ -214,7 +222,8 @@ impl Endpoint {
             return Err(Error::invalid_input(message));
         }
         if access.contains(Access::ATOMIC) {
-            let devices = self.0.provider.devices();
+            // With no device at present, the check is made when the region is first offered.
+            let devices = self.0.devices.ranked().unwrap_or_default();
             let checks = devices.iter().map(|device| require_atomics(device.info()));
             let any = checks.reduce(Result::or).unwrap_or(Ok(()));
             any.map_err(|error| error.context("cannot share a region with atomic rights"))?;
@@ -239,10 +248,10 @@ impl Endpoint {
 
     /// Refuses an address that means "this host" if the fabric would take it for another.
     pub(crate) fn refuse_loopback(&self, addr: SocketAddr, why: &str) -> Result<()> {
-        if self.0.provider.has_loopback() {
+        if self.0.devices.provider.has_loopback() {
             return Ok(());
         }
-        let cure = match fabric::local_ip(&*self.0.provider) {
+        let cure = match self.0.devices.default_ip() {
             Ok(ip) => format!(
                 "use an RDMA device's address, such as {}",
                 SocketAddr::new(ip, addr.port())

@@ -1,118 +1,19 @@
-//! The passive side: a stream of requests, each of which is answered on its own.
+//! A request to connect, and the answer to it.
 
 use std::net::SocketAddr;
-use std::pin::Pin;
-use std::task::{Context, Poll, ready};
 
 use futures::future::BoxFuture;
-use futures::{Stream, StreamExt};
-use tokio::net::ToSocketAddrs;
 
-use crate::api::cm::{EventChannel, EventKind, Id, look_up};
+use crate::api::cm::Id;
 use crate::api::connection::Connection;
 use crate::api::device::Device;
-use crate::api::endpoint::Endpoint;
 use crate::api::options::Options;
 use crate::api::shared_region::SharedRegion;
-use crate::base::error::{Error, ErrorKind, Result, explain};
+use crate::base::error::{Error, ErrorKind, Result};
 use crate::link::{Depths, UNKNOWN_ADDR};
 use crate::memory::Domain;
 
-/// A stream of connection requests, from [`Endpoint::listen`].
-///
-/// No client can make it fail: it gives an error, and then ends, only if the device that it is
-/// bound to is removed. Waiting on it is cancel-safe. Dropping it rejects the requests that it has
-/// not given out, and leaves connections alone.
-///
-/// Removing a device can wait for its listeners to be polled and their requests to be answered, or
-/// for them to be dropped.
-#[derive(Debug)]
-pub struct Listener {
-    /// Gone with its device.
-    id: Option<Id>,
-    events: EventChannel,
-    local_addr: SocketAddr,
-}
-
-impl Listener {
-    pub(crate) async fn bind(endpoint: &Endpoint, addr: impl ToSocketAddrs) -> Result<Self> {
-        let mut failure = None;
-        for addr in look_up(addr).await? {
-            match Self::bind_to(endpoint, addr).await {
-                Ok(listener) => return Ok(listener),
-                Err(error) => {
-                    failure = Some(error.context(format_args!("cannot listen on {addr}")))
-                }
-            }
-        }
-        Err(failure.expect("a lookup gives at least one address"))
-    }
-
-    async fn bind_to(endpoint: &Endpoint, addr: SocketAddr) -> Result<Self> {
-        let events = EventChannel::new(endpoint);
-        let id = events.create_id().await?;
-        id.bind(addr).await?;
-        id.listen().await?;
-        let local_addr = id.local_addr().unwrap_or(addr);
-        if !addr.ip().is_unspecified() {
-            endpoint.0.listening_ip.get_or_init(|| addr.ip());
-        }
-        tracing::debug!(%local_addr, "listening");
-        Ok(Self {
-            id: Some(id),
-            events,
-            local_addr,
-        })
-    }
-
-    /// The address that it listens on, with the real port if 0 was asked for.
-    pub fn local_addr(&self) -> SocketAddr {
-        self.local_addr
-    }
-
-    /// The stream's next request. It fails only if the listener's device has been removed.
-    ///
-    /// # Cancel safety
-    ///
-    /// Dropping the future loses no request.
-    pub async fn next_request(&mut self) -> Result<Request> {
-        let request = self.next().await;
-        request.unwrap_or_else(|| Err(self.device_removed()))
-    }
-
-    fn device_removed(&self) -> Error {
-        let tried = format!("cannot listen on {} any more", self.local_addr);
-        explain::device_removed().context(tried)
-    }
-}
-
-impl Stream for Listener {
-    type Item = Result<Request>;
-
-    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        while let Some(key) = self.id.as_ref().map(Id::key)
-            && let Some(event) = ready!(self.events.poll_next_unpin(cx))
-        {
-            match (event.id() == key, event.into_kind()) {
-                (_, EventKind::ConnectRequest(id)) => {
-                    id.route().leave_channel();
-                    // A request without a device is one whose device has just been removed.
-                    if let Some(device) = id.device() {
-                        return Poll::Ready(Some(Ok(Request { id, device })));
-                    }
-                }
-                (true, EventKind::DeviceRemoval) => {
-                    self.id = None;
-                    return Poll::Ready(Some(Err(self.device_removed())));
-                }
-                _ => {}
-            }
-        }
-        Poll::Ready(None)
-    }
-}
-
-/// A peer's wish to connect. Dropping it rejects it.
+/// A peer's request to connect. Dropping it rejects it.
 ///
 /// Nothing here is authenticated: the peer says what it likes.
 #[derive(Debug)]
@@ -122,6 +23,13 @@ pub struct Request {
 }
 
 impl Request {
+    /// Gives `None`, which rejects the request, if its device has been removed since it arrived.
+    pub(super) fn new(id: Id) -> Option<Self> {
+        id.route().leave_channel();
+        let device = id.device().filter(|device| !device.0.is_removed())?;
+        Some(Self { id, device })
+    }
+
     /// Where it comes from.
     pub fn peer_addr(&self) -> SocketAddr {
         self.id.peer_addr().unwrap_or(UNKNOWN_ADDR)

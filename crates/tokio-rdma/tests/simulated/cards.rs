@@ -1,0 +1,134 @@
+//! The proof that a card gives of its atomics, before its first connection.
+
+use futures::future::try_join_all;
+use tokio::time::{Instant, sleep};
+use tokio_rdma::testing::Profile;
+use tokio_rdma::{Access, Outcome, Result};
+use tokio_rdma_device::{AtomicCap, DeviceInfo, Opcode};
+use tokio_rdma_soft::sim;
+
+use crate::support::*;
+
+fn broadcom(_: u8, device: &mut DeviceInfo) {
+    device.card_vendor = Some(0x14e4);
+}
+
+/// The client has a card, and the server has none.
+fn with_a_card(test: impl AsyncFn(&mut World) -> Result<()> + Send + 'static) {
+    let card = sim::Profile {
+        adjust: broadcom,
+        ..Default::default()
+    };
+    simulate_with(0..5, [card.into(), Profile::default()], test);
+}
+
+#[test]
+fn a_card_is_proved_once_however_many_connect_and_operations_pay_nothing() {
+    with_a_card(async |world| {
+        let (addr, client) = (world.listener.local_addr(), world.client.clone());
+        let endpoints = [(); 4].map(|()| client.endpoint());
+        let accepting = async {
+            for _ in &endpoints {
+                world.listener.next_request().await?.accept().await?;
+            }
+            Ok(())
+        };
+        let connecting = try_join_all(endpoints.iter().map(|endpoint| endpoint.connect(addr)));
+        tokio::try_join!(connecting, accepting)?;
+        assert_eq!(client.rig().counters().fetches, 3);
+        world.pair().await?.assert_works().await;
+        assert_eq!(client.rig().counters().fetches, 4);
+        assert_eq!(world.server.rig().counters().fetches, 0);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_card_that_gets_atomics_wrong_has_them_refused_with_the_cure() {
+    let faults: [(fn(&mut Opcode), &str); 3] = [
+        (
+            |request| {
+                if let Opcode::FetchAdd { addend, .. } = request {
+                    *addend = 0
+                }
+            },
+            "fetch-and-add left",
+        ),
+        (
+            |request| {
+                if let Opcode::FetchAdd { addend, .. } = request {
+                    *addend = addend.swap_bytes()
+                }
+            },
+            "fetch-and-add left",
+        ),
+        (
+            |request| {
+                if let Opcode::CompareSwap { new, .. } = request {
+                    *new = new.swap_bytes()
+                }
+            },
+            "compare-and-swap left",
+        ),
+    ];
+    for (fault, mistake) in faults {
+        with_a_card(async move |world| {
+            world.client.rig().distort_requests(fault);
+            let phrases = ["sim0", mistake, "rdma-core 47"];
+            let pair = world.pair().await?;
+            let error = assert_fails(pair.word().fetch_add(1).await, Unsupported, &phrases);
+            assert_eq!(
+                (error.outcome(), pair.client.stats().requests),
+                (Outcome::NotApplied, 0)
+            );
+            let own = world
+                .clients
+                .share(8, Access::ATOMIC)?
+                .atomic_u64(0)
+                .await?;
+            assert_fails(own.swap(1).await, Unsupported, &phrases);
+            pair.remote.write_slice(0, b"transfers go on").await
+        });
+    }
+}
+
+#[test]
+fn a_card_that_cannot_reach_itself_is_used_unproved_and_delays_few_connections() {
+    with_a_card(async |world| {
+        world.network.partition(&world.client, &world.client);
+        for seconds in [2, 2, 2, 0, 0] {
+            let began = Instant::now();
+            world.pair().await?.assert_works().await;
+            assert_eq!(began.elapsed().as_secs(), seconds);
+            sleep(10 * SECOND).await;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn an_iwarp_card_has_the_atomics_that_it_claims_only_if_they_work() {
+    let erdma = sim::Profile {
+        adjust: |_, device| {
+            (device.card_vendor, device.atomic_cap) = (Some(0x1ded), AtomicCap::Global)
+        },
+        ..sim::Profile::iwarp()
+    };
+    for works in [true, false] {
+        let profiles = [erdma.clone().into(), erdma.clone().into()];
+        simulate_with(0..5, profiles, async move |world| {
+            if !works {
+                world.client.omit_access_flags();
+            }
+            let pair = world.pair().await?;
+            match pair.word().fetch_add(1).await {
+                Ok(prior) => assert!(works && prior == 0),
+                Err(error) => {
+                    assert!(!works, "{error}");
+                    assert_error(&error, Unsupported, &["a trial over iWARP failed"]);
+                }
+            }
+            Ok(())
+        });
+    }
+}
