@@ -2,6 +2,7 @@
 
 pub mod bench;
 pub mod interop;
+mod model_card;
 mod perftest;
 mod programs;
 mod site;
@@ -16,11 +17,14 @@ use crate::debian;
 
 /// Measures this library beside tuned C, perftest, async-rdma and rdma-io
 ///
-/// Runs on a card if there is one, else in one boot of the guest on the instruction clock. Each
-/// figure is the median of three runs. A run that has not ended after 30 s is reported as a hang.
-/// Without an option, every table is printed.
+/// Without an option, every table is printed. That of the model card is measured on this host. The
+/// others run on a card if there is one, else in one boot of the guest on the instruction clock, and
+/// each of their figures is the median of three runs. One that has not ended after 30 s is a hang.
 #[derive(Debug, clap::Args)]
 pub struct Args {
+    /// Each scheduler and kind of load against tuned C, on the model card. It boots no guest
+    #[arg(long)]
+    model_card: bool,
     /// counter_client against tuned C, beside the targets. It builds no peer
     #[arg(long)]
     quick: bool,
@@ -30,6 +34,9 @@ pub struct Args {
     /// READ and WRITE of 64 KiB against perftest
     #[arg(long)]
     transfers: bool,
+    /// For the model card's benchmark: `--rounds N`, and parts of the names of the cases to run
+    #[arg(last = true, value_name = "ARG", requires = "model_card")]
+    model_card_args: Vec<String>,
     /// This is the staged copy, beside a device
     #[arg(long, hide = true)]
     staged: bool,
@@ -41,13 +48,21 @@ const WINDOWS: [u64; 3] = [1, 16, 64];
 const CARD_FACTOR: u64 = 100;
 
 pub fn main(args: Args) -> Result<()> {
-    let all = !(args.quick || args.peers || args.transfers);
+    let all = !(args.model_card || args.quick || args.peers || args.transfers);
     let [quick, peers, transfers] =
         [args.quick, args.peers, args.transfers].map(|part| part || all);
     if !args.staged {
-        let mut targets = vec!["--example=counter_server"];
+        let (on_model, on_device) = (args.model_card || all, quick || peers || transfers);
+        let mut targets = Vec::from_iter(on_device.then_some("--example=counter_server"));
         targets.extend(transfers.then_some("--bench=suite"));
+        targets.extend(on_model.then_some(model_card::TARGET));
         let stage = programs::stage(&targets)?;
+        if on_model {
+            model_card::print_table(&stage, &args.model_card_args)?;
+        }
+        if !on_device {
+            return Ok(());
+        }
         programs::add_c(&stage, "benches/c/tuned.c", "tuned")?;
         if peers || transfers {
             debian::install(&["perftest"])?;

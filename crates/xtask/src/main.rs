@@ -95,6 +95,7 @@ mod tests {
             "run-suites dir binary -- --nocapture",
             "bench update lock",
             "compare --quick",
+            "compare --model-card -- --rounds 1 hot",
             "instructions --profile --tasks 1 --combine",
             "package --features --crates --git",
         ] {
