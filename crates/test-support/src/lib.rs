@@ -15,4 +15,4 @@ pub use allocator::{Counting, allocations, heap_bytes};
 pub use deadline::{DEADLINE, PATIENCE, within};
 pub use examples::{assert_each_once, example, priors};
 pub use process::{Ended, Process, command, exit_with_parent, rerun};
-pub use settings::{fabric, seeds};
+pub use settings::{fabric, on_iwarp, seeds};

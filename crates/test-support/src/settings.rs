@@ -16,6 +16,11 @@ pub fn fabric<F: FromStr<Err: Debug>>() -> F {
     name.parse().unwrap()
 }
 
+/// Whether this is the guest of `cargo xtask test --siw`, whose devices have no atomics.
+pub fn on_iwarp() -> bool {
+    env::var_os("RXE_DRIVER").is_some_and(|driver| driver == "siw")
+}
+
 /// The seeds that `TOKIO_RDMA_SEEDS` names, or else the first `usual`.
 pub fn seeds(usual: u64) -> Range<u64> {
     let Ok(text) = env::var("TOKIO_RDMA_SEEDS") else {

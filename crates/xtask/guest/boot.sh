@@ -24,9 +24,9 @@ route add 192.0.2.2 dev veth0 table 101
 route add 192.0.2.1 dev veth1 table 102
 IP
 echo 1 >/proc/sys/net/ipv4/conf/all/accept_local
-driver=$(</.job/driver)
-rdma link add "${driver}0" type "$driver" netdev veth0
-rdma link add "${driver}1" type "$driver" netdev veth1
+export RXE_DRIVER=$(</.job/driver)
+rdma link add "${RXE_DRIVER}0" type "$RXE_DRIVER" netdev veth0
+rdma link add "${RXE_DRIVER}1" type "$RXE_DRIVER" netdev veth1
 set +e
 
 # The port can be opened only once, so everything writes to it through one pipe.

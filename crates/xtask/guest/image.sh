@@ -5,6 +5,7 @@
 #   DRIVER  rxe or siw
 #   SUITES  the Debian suites to take the newest kernel from, or nothing for this machine's own
 #   META    kernel meta-packages, best first
+# Like apt-get, it exits with 100 if it cannot get a package.
 set -euo pipefail
 init=$1 driver=$2 suites=$3
 shift 3
@@ -45,7 +46,7 @@ build_siw() {
   local headers=linux-headers-$version source=linux-source-${version%.*}
   unpack "$headers" $(dependencies "$headers" '^linux-(headers|kbuild)') "$source"
   mkdir siw
-  tar -xf "tree/usr/src/$source.tar.xz" -C siw --strip-components=5 --occurrence "$source/drivers/infiniband/sw/siw"
+  tar -xf "tree/usr/src/$source.tar.xz" -C siw --strip-components=5 "$source/drivers/infiniband/sw/siw"
   sed -i "s| /usr/src/| $PWD/tree/usr/src/|" "tree/usr/src/$headers/Makefile"
   make -s -j"$(nproc)" -C "tree/usr/src/$headers" M="$PWD/siw" CONFIG_RDMA_SIW=m CONFIG_DEBUG_INFO_BTF_MODULES= modules
   cp siw/siw.ko "tree/lib/modules/$version/"
@@ -58,9 +59,9 @@ for meta in "$@"; do
   kernel=$(dependencies "$meta" '^linux-image') || true
   [ -z "$kernel" ] || break
 done
-[ -n "$kernel" ] || { echo "apt knows none of $*: run apt-get update" >&2; exit 1; }
+[ -n "$kernel" ] || { echo "apt knows none of $*: run apt-get update" >&2; exit 100; }
 # Newer kernels are split into several packages.
-unpack "$kernel" $(dependencies "$kernel" '^linux-(binary|modules)-')
+unpack "$kernel" $(dependencies "$kernel" '^linux-(base|binary|modules)-')
 version=$(ls tree/lib/modules)
 echo "Linux $version"
 

@@ -12,6 +12,7 @@ mod batches;
 mod cancellation;
 mod event_channel;
 mod handles;
+mod iwarp;
 mod limits;
 mod listener;
 mod messages;

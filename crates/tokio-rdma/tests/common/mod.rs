@@ -8,7 +8,7 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 #[allow(unused_imports, reason = "only the simulated suites have seeds")]
-pub use test_support::{DEADLINE, PATIENCE, seeds, within};
+pub use test_support::{DEADLINE, PATIENCE, on_iwarp, seeds, within};
 use tokio_rdma::{
     Access, Buffer, Connection, Endpoint, Error, ErrorKind, Listener, Options, RemoteAtomicU64,
     RemoteRegion, Result, SharedRegion,
@@ -104,8 +104,14 @@ pub fn contents(region: &SharedRegion) -> Vec<u8> {
     bytes
 }
 
+/// All that the device under test can grant.
 pub fn all_rights() -> Access {
-    Access::READ | Access::WRITE | Access::ATOMIC
+    let transfers = Access::READ | Access::WRITE;
+    if on_iwarp() {
+        transfers
+    } else {
+        transfers | Access::ATOMIC
+    }
 }
 
 /// The prior values of `tasks` tasks that each add 1 `each` times.
@@ -179,8 +185,16 @@ impl Pair {
         self.remote.atomic_u64(0).unwrap()
     }
 
-    /// Checks that an add goes through.
+    /// Checks that an add goes through, or on iWARP a READ.
     pub async fn assert_works(&self) {
+        if on_iwarp() {
+            let word = self
+                .remote
+                .read(0, self.client.buffer(8).unwrap())
+                .await
+                .unwrap();
+            return assert_eq!(word[..], contents(&self.region)[..8]);
+        }
         let before = self.word().fetch_add(1).await.unwrap();
         assert_eq!(self.region.load_u64(0).unwrap(), before.wrapping_add(1));
     }

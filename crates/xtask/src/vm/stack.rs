@@ -132,7 +132,10 @@ impl Stack {
             process::run(&mut bash).map(|()| scratch)
         };
         // Package lists that are stale name a kernel that is no longer on the mirror.
-        let scratch = make().or_else(|_| debian::update().and_then(|()| make()));
+        let scratch = make().or_else(|error| match error.downcast_ref() {
+            Some(process::Failed { code: 100, .. }) => debian::update().and_then(|()| make()),
+            _ => Err(error),
+        });
         let scratch = scratch.context("cannot make the guest from Debian's kernel package")?;
         // The image appears whole or not at all. If another run got there first, its copy is as good.
         let renamed = fs::rename(scratch.path(), &image);
