@@ -111,7 +111,7 @@ impl Binding {
 }
 
 /// A dropped future may have left an operation in flight, so the owner's own hold lasts until a
-/// later operation has completed. A client's session does the same before it sends a Close.
+/// barrier has completed. A client's session does the same before it sends a Close.
 impl Drop for Binding {
     fn drop(&mut self) {
         let Hold::Owner(object) = &self.hold else {
@@ -120,7 +120,7 @@ impl Drop for Binding {
         let (parts, mut hold) = (self.parts.clone(), UnsettledHold(Some(Arc::clone(object))));
         self.connection().runtime().spawn(async move {
             for part in &parts {
-                part.atomic_u64(0)?.load().await?;
+                part.connection().barrier().await?;
             }
             hold.settle();
             Result::<()>::Ok(())

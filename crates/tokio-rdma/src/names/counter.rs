@@ -8,7 +8,7 @@ use super::binding::Binding;
 use super::handle::{Handle, attempt};
 use super::object::{Contents, Part};
 use super::{Client, Directory, Kind};
-use crate::api::remote::RemoteAtomicU64;
+use crate::api::remote::{AtomicWord, RemoteAtomicU64, Sealed, impl_atomic_word};
 use crate::base::error::{Error, Result};
 use crate::base::mutex::Mutex;
 
@@ -47,8 +47,16 @@ pub(crate) struct BoundWord {
     pub(crate) remote: RemoteAtomicU64,
     binding: Arc<Binding>,
     handle: Arc<Handle>,
-    part: usize,
-    offset: usize,
+    address: WordAddress,
+}
+
+/// Which word of an object a counter is.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct WordAddress {
+    pub(crate) part: usize,
+    pub(crate) offset: usize,
+    /// Whether its operations pass the transfers that wait on the connection.
+    pub(crate) is_urgent: bool,
 }
 
 /// The word that one operation uses.
@@ -82,14 +90,20 @@ impl Directory {
     /// does, and so is atomic with what clients do. If that connection ends, the next operation makes
     /// a new one. On a host with several devices, listen first: that picks the device.
     pub async fn open_counter(&self, name: &str) -> Result<Counter> {
-        Counter::new(&self.open(name, Kind::Counter).await?, 0, 0)
+        Counter::new(
+            &self.open(name, Kind::Counter).await?,
+            WordAddress::default(),
+        )
     }
 }
 
 impl Client {
     /// Opens the counter called `name`. See [cancel safety](Self#cancel-safety).
     pub async fn open_counter(&self, name: &str) -> Result<Counter> {
-        Counter::new(&self.open(name, Kind::Counter).await?, 0, 0)
+        Counter::new(
+            &self.open(name, Kind::Counter).await?,
+            WordAddress::default(),
+        )
     }
 }
 
@@ -150,6 +164,16 @@ impl Counter {
         forward!(self.store(value))
     }
 
+    /// Takes the count out of the word and gives it, as [`RemoteAtomicU64::take`] does. Unlike
+    /// `swap(0)`, it cannot be starved by the adds of other hosts.
+    ///
+    /// # Cancel safety
+    ///
+    /// If the future is dropped or fails, the amount may have been subtracted, and is then lost.
+    pub async fn take(&self) -> Result<u64> {
+        forward!(self.take())
+    }
+
     /// Bitwise "and" with `value`. Returns the prior value. See [cancel safety](Self#cancel-safety).
     pub async fn fetch_and(&self, value: u64) -> Result<u64> {
         forward!(self.fetch_and(value))
@@ -174,13 +198,33 @@ impl Counter {
     pub async fn fetch_min(&self, value: u64) -> Result<u64> {
         forward!(self.fetch_min(value))
     }
+
+    /// The word on the present connection, for a [`Batch`](crate::Batch) or a
+    /// [`Pipeline`](crate::Pipeline). Dropping the future changes nothing.
+    ///
+    /// That handle follows no reconnection and hears of no withdrawal. The owner keeps the memory
+    /// for it.
+    pub async fn remote(&self) -> Result<RemoteAtomicU64> {
+        self.handle().connected_binding().await?;
+        let word = self.later()?;
+        Ok(word.remote.clone().keeping(word))
+    }
+}
+
+impl Sealed for Counter {}
+
+impl AtomicWord for Counter {
+    impl_atomic_word!();
+
+    fn remote(&self) -> impl Future<Output = Result<RemoteAtomicU64>> + Send {
+        Self::remote(self)
+    }
 }
 
 impl Counter {
-    /// The word at `offset` in one of the parts of an object.
-    pub(crate) fn new(handle: &Arc<Handle>, part: usize, offset: usize) -> Result<Self> {
+    pub(crate) fn new(handle: &Arc<Handle>, address: WordAddress) -> Result<Self> {
         Ok(Self {
-            first: BoundWord::new(handle, part, offset)?,
+            first: BoundWord::new(handle, address)?,
             later: Mutex::new(None),
         })
     }
@@ -203,7 +247,7 @@ impl Counter {
         if let Some(word) = later.as_ref().filter(|word| word.binding.is_current()) {
             return Ok(Arc::clone(word));
         }
-        let word = BoundWord::new(&self.first.handle, self.first.part, self.first.offset)?;
+        let word = BoundWord::new(&self.first.handle, self.first.address)?;
         Ok(Arc::clone(later.insert(word)))
     }
 
@@ -222,14 +266,18 @@ impl Counter {
 }
 
 impl BoundWord {
-    fn new(handle: &Arc<Handle>, part: usize, offset: usize) -> Result<Arc<Self>> {
+    fn new(handle: &Arc<Handle>, address: WordAddress) -> Result<Arc<Self>> {
         let binding = handle.bound()?;
+        let remote = binding.parts[address.part].atomic_u64(address.offset)?;
         Ok(Arc::new(Self {
-            remote: binding.parts[part].atomic_u64(offset)?,
+            remote: if address.is_urgent {
+                remote.urgent()
+            } else {
+                remote
+            },
             binding,
             handle: Arc::clone(handle),
-            part,
-            offset,
+            address,
         }))
     }
 }

@@ -49,6 +49,7 @@ pub(crate) mod words;
 pub(crate) use client::CloseDelay;
 pub use client::{Client, ClientBuilder};
 pub use counter::Counter;
+pub(crate) use counter::WordAddress;
 pub use directory::Directory;
 pub use kind::Kind;
 pub use region::Region;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::handle::{Handle, attempt};
 use super::object::{Contents, Part};
-use super::{Client, Counter, Directory, Kind};
+use super::{Client, Counter, Directory, Kind, WordAddress};
 use crate::api::remote::RemoteRegion;
 use crate::api::shared_region::SharedRegion;
 use crate::base::error::Result;
@@ -88,7 +88,11 @@ impl Region {
     /// A handle to the word at `offset`, which must be aligned to 8 bytes in a region with
     /// [`Access::ATOMIC`].
     pub fn atomic_u64(&self, offset: usize) -> Result<Counter> {
-        Counter::new(&self.handle, 0, offset)
+        let address = WordAddress {
+            offset,
+            ..WordAddress::default()
+        };
+        Counter::new(&self.handle, address)
     }
 
     /// Fills `buffer` from `offset` on, and gives it back. See [cancel safety](Self#cancel-safety).

@@ -6,9 +6,10 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::future::poll_fn;
+use std::mem;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use futures::future::BoxFuture;
@@ -98,6 +99,7 @@ impl Session {
         let welcome = wire::read_welcome(connection.private_data()).map_err(|error| {
             error.context(format_args!("cannot use {}", connection.peer_addr()))
         })?;
+        connection.limit_bulk();
         let (commands, inbox) = mpsc::unbounded_channel();
         let last_request = Arc::new(Mutex::new(connection.runtime().now()));
         let task = SessionTask {
@@ -111,7 +113,9 @@ impl Session {
             open: BTreeMap::new(),
             questions: VecDeque::new(),
             heard: Vec::new(),
-            closed: Vec::new(),
+            dropped: Vec::new(),
+            barrier: None,
+            closable: Vec::new(),
         };
         connection.runtime().spawn(task.run());
         Ok(Self {
@@ -206,15 +210,17 @@ struct SessionTask {
     questions: VecDeque<Question>,
     /// The ids of withdrawals that are yet to be acknowledged.
     heard: Vec<u64>,
-    /// The ids of bindings that have been dropped, and are yet to be closed.
-    closed: Vec<u64>,
+    /// The ids of bindings that have been dropped. A dropped future may have left an operation on one
+    /// in flight, which a SEND can overtake, so they wait for a barrier before they are closed.
+    dropped: Vec<u64>,
+    /// The barrier that is under way, which gives the ids that have waited for it.
+    barrier: Option<BoxFuture<'static, Result<Vec<u64>>>>,
+    closable: Vec<u64>,
 }
 
 /// What the next reply is for.
 enum Awaited {
     Question(Question),
-    /// An empty Close, after which these can be closed.
-    Barrier(Vec<u64>),
     Done,
 }
 
@@ -237,26 +243,18 @@ impl SessionTask {
     /// Fails if the owner breaks the format. The connection knows the cause of any other end.
     async fn exchange_messages(&mut self) -> Result<()> {
         while let Some(event) = poll_fn(|cx| self.poll_event(cx)).await {
-            let (request, awaited) = match event {
-                SessionEvent::Due(request, awaited) => (request, awaited),
-                SessionEvent::Reply(reply) => match self.take(reply?)? {
-                    Some(ids) => (Request::Close(ids), Awaited::Done),
-                    None => continue,
-                },
-                SessionEvent::Command(Command::Ask(question)) => {
-                    self.queue(question);
-                    continue;
-                }
-                SessionEvent::Command(Command::Close(id)) => {
-                    self.closed.push(id);
-                    continue;
-                }
+            match event {
+                SessionEvent::Reply(reply) => self.take(reply?)?,
+                SessionEvent::Command(Command::Ask(question)) => self.queue(question),
+                SessionEvent::Command(Command::Close(id)) => self.dropped.push(id),
                 SessionEvent::Command(Command::End) => break,
-            };
-            self.awaited = Some(awaited);
-            *self.last_request.lock() = Instant::now();
-            if self.connection.send_slice(&request.encode()).await.is_err() {
-                break;
+                SessionEvent::Due(request, awaited) => {
+                    self.awaited = Some(awaited);
+                    *self.last_request.lock() = Instant::now();
+                    if self.connection.send_slice(&request.encode()).await.is_err() {
+                        break;
+                    }
+                }
             }
         }
         Ok(())
@@ -273,10 +271,30 @@ impl SessionTask {
         if let Poll::Ready(command) = self.inbox.poll_recv(cx) {
             return Poll::Ready(command.map(SessionEvent::Command));
         }
+        while let Poll::Ready(passed) = self.poll_barrier(cx) {
+            let Ok(ids) = passed else {
+                return Poll::Ready(None);
+            };
+            self.closable.extend(ids);
+        }
         match self.next_request() {
             Some((request, awaited)) => Poll::Ready(Some(SessionEvent::Due(request, awaited))),
             None => Poll::Pending,
         }
+    }
+
+    /// Starts a barrier if dropped bindings wait for one, and gives their ids once it has completed.
+    fn poll_barrier(&mut self, cx: &mut Context<'_>) -> Poll<Result<Vec<u64>>> {
+        if self.barrier.is_none() && self.dropped.is_empty() {
+            return Poll::Pending;
+        }
+        let barrier = self.barrier.get_or_insert_with(|| {
+            let (connection, ids) = (self.connection.clone(), mem::take(&mut self.dropped));
+            async move { connection.barrier().await.map(|()| ids) }.boxed()
+        });
+        let passed = ready!(barrier.poll_unpin(cx));
+        self.barrier = None;
+        Poll::Ready(passed)
     }
 
     fn queue(&mut self, question: Question) {
@@ -300,45 +318,38 @@ impl SessionTask {
         if !self.heard.is_empty() {
             return Some((Request::Heard(some_of(&mut self.heard)), Awaited::Done));
         }
-        if !self.closed.is_empty() {
-            // A dropped future may have left an operation in flight, which a SEND can overtake.
-            // But requests complete in order, so it has run once an earlier SEND has completed.
-            let ids = some_of(&mut self.closed);
-            return Some((Request::Close(Vec::new()), Awaited::Barrier(ids)));
+        if !self.closable.is_empty() {
+            let ids = some_of(&mut self.closable);
+            ids.iter().for_each(|&id| self.forget(id));
+            return Some((Request::Close(ids), Awaited::Done));
         }
         let mut questions = std::iter::from_fn(|| self.questions.pop_front());
         let question = questions.find(|question| !question.asker.is_closed())?;
         Some((question.request.clone(), Awaited::Question(question)))
     }
 
-    /// Acts on a message of the owner, and gives the ids that can be closed now.
-    fn take(&mut self, reply: Reply) -> Result<Option<Vec<u64>>> {
+    /// Acts on a message of the owner.
+    fn take(&mut self, reply: Reply) -> Result<()> {
         let asked = match &self.awaited {
             Some(Awaited::Question(question)) => Some(&question.request),
             _ => None,
         };
         let answer = match (reply, asked) {
-            (Reply::UnknownNotice, _) => return Ok(None),
+            (Reply::UnknownNotice, _) => return Ok(()),
             (Reply::WithdrawalNotice(id), _) => {
                 let notices = self.open.get(&id).map(|(notices, _)| notices);
                 if notices.is_some_and(|notices| notices.withdrawn.set(()).is_ok()) {
                     self.heard.push(id);
                 }
-                return Ok(None);
+                return Ok(());
             }
             (Reply::ChangeNotice { id, value }, _) => {
                 if let Some((notices, _)) = self.open.get(&id) {
                     notices.changed.send_replace(value);
                 }
-                return Ok(None);
+                return Ok(());
             }
-            (Reply::Done, None) => {
-                let Awaited::Barrier(ids) = self.awaited.take().ok_or_else(out_of_turn)? else {
-                    return Ok(None);
-                };
-                ids.iter().for_each(|&id| self.forget(id));
-                return Ok(Some(ids));
-            }
+            (Reply::Done, None) => return self.awaited.take().map(drop).ok_or_else(out_of_turn),
             (Reply::Opened { id, parts }, Some(&Request::Open { kind, .. })) => {
                 Ok(Answer::Opened(self.bind(id, kind, parts)?))
             }
@@ -355,7 +366,7 @@ impl SessionTask {
         if let Some(Awaited::Question(question)) = self.awaited.take() {
             let _ = question.asker.send(answer);
         }
-        Ok(None)
+        Ok(())
     }
 
     fn bind(&mut self, id: u64, kind: Kind, parts: Vec<Descriptor>) -> Result<Binding> {

@@ -78,9 +78,7 @@ fn dropped_acquires_and_guards_cost_nobody_a_lease() {
             handles.push(mutex.with_lease(Duration::from_secs(3600))?);
         }
         let guard = handles[0].lock().await?;
-        let raw = owner.raw_client().await?;
-        let tickets = raw.0.remote_region(raw.open(2, "ledger").await?.1)?;
-        let tickets = tickets.atomic_u64(0)?;
+        let [tickets, _] = owner.raw_client().await?.lock_words().await?;
         let before = tickets.load().await?;
         let queued = start(handles[1].lock()).await;
         until(|| async { tickets.load().await.unwrap() > before }).await;

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use futures::future::try_join_all;
 use tokio_rdma::names::{Client, Directory, Kind};
-use tokio_rdma::{Access, ErrorKind, Result};
+use tokio_rdma::{Access, AtomicWord, ErrorKind, Result};
 
 use crate::support::*;
 
@@ -30,6 +30,7 @@ fn a_counter_has_every_method_of_a_remote_word() {
         assert_eq!(n.fetch_update(|_| None).await?, Err(16));
         n.store(3).await?;
         assert_eq!(n.load().await?, 3);
+        assert_eq!((n.take().await?, n.load().await?), (3, 0));
         Ok(())
     });
 }
@@ -248,6 +249,51 @@ fn dropped_questions_leave_the_conversation_in_step() {
         }
         drop(client);
         until(|| async { owner.endpoint.connection_count() == 0 }).await;
+        Ok(())
+    });
+}
+
+#[test]
+fn a_counter_joins_a_batch_a_pipeline_and_generic_code() {
+    async fn add_twice(word: &impl AtomicWord) -> Result<u64> {
+        word.fetch_add(1).await?;
+        word.remote().await?.fetch_add(1).await
+    }
+    run(async {
+        let owner = Owner::start().await?;
+        let client = owner.reconnecting_client().await?;
+        let orders = client.open_counter("orders").await?;
+        assert_eq!(add_twice(&orders).await?, 1);
+        client.connection().close().await?;
+        let word = orders.remote().await?;
+        assert_eq!(add_twice(&word).await?, 3);
+
+        // The word keeps its memory from the next counter, once all else has gone.
+        drop(orders);
+        owner.directory.withdraw("orders").await?;
+        for _ in 0..3 {
+            client.list().await?;
+        }
+        owner.directory.publish_counter("next", 500).await?;
+        let next = client.open_counter("next").await?.remote().await?;
+        let connection = client.connection();
+        let outputs = connection
+            .batch()
+            .fetch_add(&word, 1)
+            .load(&next)
+            .run()
+            .await?;
+        assert_eq!(
+            [outputs[0].prior(), outputs[1].prior()],
+            [Some(4), Some(500)]
+        );
+        let mut pipeline = connection.pipeline();
+        let results = pipeline.fetch_add(&next, 1).load(&word).run().await;
+        let priors: Vec<_> = results
+            .into_iter()
+            .map(|result| result.unwrap().prior())
+            .collect();
+        assert_eq!(priors, [Some(500), Some(5)]);
         Ok(())
     });
 }

@@ -73,7 +73,7 @@ fn plain_threads_contend_and_reconnect() {
         block_on(client.connection().close())?;
         let work = async || {
             for _ in 0..25 {
-                orders.fetch_add(1).await?;
+                orders.fetch_update(|old| Some(old + 1)).await?.unwrap();
             }
             lock.lock().await?.unlock().await
         };

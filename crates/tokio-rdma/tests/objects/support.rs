@@ -7,7 +7,7 @@ use tokio::runtime::Builder;
 use tokio::task::JoinHandle;
 use tokio::time::sleep;
 use tokio_rdma::names::{Client, Directory};
-use tokio_rdma::{Connection, Descriptor, Endpoint, ErrorKind, Options, Result};
+use tokio_rdma::{Connection, Descriptor, Endpoint, ErrorKind, Options, RemoteAtomicU64, Result};
 
 pub use crate::common::{eventually as until, *};
 
@@ -127,6 +127,16 @@ impl RawClient {
         assert_eq!(reply[0], 0x81, "{reply:?}");
         let id = reply[1..9].try_into().unwrap();
         Ok((id, Descriptor::from_bytes(&reply[11..])?))
+    }
+
+    /// The tickets and the turn of the lock "ledger".
+    pub async fn lock_words(&self) -> Result<[RemoteAtomicU64; 2]> {
+        let opened = self.ask(b"\x01\x02\0\0\0\0\0\0\0\0\x06ledger").await?;
+        let word = |at| {
+            let part = Descriptor::from_bytes(&opened[at..])?;
+            self.0.remote_region(part)?.atomic_u64(0)
+        };
+        Ok([word(11)?, word(35)?])
     }
 
     /// Where the counter `name` is. It keeps no hold on it.

@@ -99,7 +99,7 @@ fn a_withdrawn_region_costs_no_connection() {
         let (connection, last) = (client.connection(), remote.slice(8..)?.atomic_u64(0)?);
         let batch = connection.batch().fetch_add(&last, 1);
         drop((region, word, remote, last));
-        // Letting go takes the client two exchanges, which come before these.
+        // Letting go takes the client a barrier and a Close, which come before the last of these.
         for _ in 0..3 {
             client.list().await?;
         }

@@ -18,7 +18,7 @@ use tokio_rdma::{Endpoint, Result};
 
 use crate::support::*;
 
-const METHODS: u8 = 22;
+const METHODS: u8 = 23;
 
 /// One of each handle, and what they have given out.
 struct Handles {
@@ -111,6 +111,7 @@ impl Handles {
                 directory.publish_lock(&name).await?;
                 directory.withdraw(&name).await?;
             }
+            21 => drop((counter.take().await?, counter.remote().await?)),
             _ => {
                 let owner = client.connection().peer_addr();
                 Client::connect(&self.endpoint, owner)

@@ -271,3 +271,112 @@ fn a_slow_reply_to_a_renewal_does_not_lengthen_the_lease() {
         Ok(())
     });
 }
+
+#[test]
+fn each_way_to_a_grant_counts_the_lease_from_before_its_reply() {
+    simulate(0..5, async |world| {
+        let client = Client::connect(&world.network.host().endpoint(), world.owner.addr).await?;
+        let mutex = client.open_lock("ledger").await?.with_lease(ms(900))?;
+        let other = contender(&world, ms(10_000)).await?.2;
+        for way in 0..3 {
+            let ahead = match way {
+                0 => Some(other.lock().await?),
+                _ => None,
+            };
+            world.host.set_delay(ms(100));
+            let (guard, ()) = tokio::join!(
+                async {
+                    match way {
+                        2 => Ok(mutex.try_lock().await?.unwrap()),
+                        _ => mutex.lock().await,
+                    }
+                },
+                async { drop((sleep(ms(50)).await, ahead)) }
+            );
+            let guard = guard?;
+            let left = guard.time_left();
+            assert!((ms(790)..=ms(800)).contains(&left), "{way}: {left:?}");
+            world.host.set_delay(ms(0));
+            guard.unlock().await?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_lost_lease_is_released_when_its_guard_is_dropped_and_not_before() {
+    simulate(0..5, async |world| {
+        let host = world.network.host();
+        let client = Client::connect(&host.endpoint(), world.owner.addr).await?;
+        let holder = client.open_lock("ledger").await?.with_lease(ms(900))?;
+        let [_, turn] = world.owner.raw_client().await?.lock_words().await?;
+        let guard = holder.lock().await?;
+        let token = guard.fencing_token();
+
+        // The renewal takes effect, and its holder never learns the new beat.
+        host.delay_next_reply(ms(700));
+        guard.lost().await;
+        assert_eq!(guard.time_left(), ms(0));
+        sleep(ms(500)).await;
+        assert_eq!(turn.load().await?, (token << 20) + 1);
+        drop(guard);
+        sleep(ms(5)).await;
+        assert_eq!(turn.load().await?, (token + 9) << 20);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_holder_that_finds_the_turn_elsewhere_has_lost_the_lock() {
+    simulate(0..5, async |world| {
+        let guard = contender(&world, ms(900)).await?.2.lock().await?;
+        let [_, turn] = world.owner.raw_client().await?.lock_words().await?;
+        turn.fetch_add(9 << 20).await?;
+        let loss = timeout(ms(310), guard.lost()).await.unwrap();
+        assert_error(&loss, ErrorKind::LeaseLost, &["taken the lock over"]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_holder_that_sleeps_through_a_wrap_of_the_turn_releases_nothing() {
+    simulate(0..5, async |world| {
+        let (_, _client, holder) = contender(&world, ms(100)).await?;
+        let guard = holder.lock().await?;
+        let [tickets, turn] = world.owner.raw_client().await?.lock_words().await?;
+        tickets.fetch_add(1 << 44).await?;
+        advance(ms(120_000)).await;
+        let before = turn.load().await?;
+        drop(guard);
+        sleep(ms(50)).await;
+        assert_eq!(turn.load().await?, before);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_grant_that_ran_out_before_its_caller_was_polled_is_not_handed_out() {
+    simulate(0..5, async |world| {
+        let mutex = contender(&world, ms(900)).await?.2;
+        let parked = start(mutex.lock()).await;
+        sleep(ms(5)).await;
+        // The clock moves at the first poll, and no other task runs before the caller.
+        drop(start(advance(ms(1000))).await);
+        assert!(parked.await?.is_held());
+        Ok(())
+    });
+}
+
+#[test]
+fn a_lock_that_is_being_published_starts_above_one_that_is_withdrawn_meanwhile() {
+    simulate(0..5, async |world| {
+        let directory = &world.owner.directory;
+        drop(directory.open_lock("ledger").await?);
+        let publishing = start(directory.publish_lock("next")).await;
+        directory.withdraw("ledger").await?;
+        publishing.await?;
+        let guard = directory.open_lock("next").await?.lock().await?;
+        assert!(guard.fencing_token() > 1 << 32);
+        Ok(())
+    });
+}

@@ -214,14 +214,7 @@ fn clients_that_poll_share_a_lock_with_those_that_sleep_and_those_that_leave() {
     simulate(0..20, async |world| {
         let (last_token, mut tasks, since) = (Arc::default(), Vec::new(), Instant::now());
         for _ in 0..3 {
-            let raw = world.owner.raw_client().await?;
-            let opened = raw.ask(b"\x01\x02\0\0\0\0\0\0\0\0\x06ledger").await?;
-            let word = |at| {
-                raw.0
-                    .remote_region(Descriptor::from_bytes(&opened[at..])?)?
-                    .atomic_u64(0)
-            };
-            let words = [word(11)?, word(35)?];
+            let words = world.owner.raw_client().await?.lock_words().await?;
             tasks.push(tokio::spawn(polling_client(words, Arc::clone(&last_token))));
             tasks.push(take_turns(contender(&world, HOUR).await?.1, &last_token));
             let (client, quitter) = contender(&world, HOUR).await?;
@@ -326,6 +319,48 @@ fn the_owner_lists_only_tickets_that_have_been_taken() {
             }
             assert_eq!(answer[0], reply, "{arguments:?}");
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_waiter_that_has_been_granted_the_lock_is_never_passed_over() {
+    simulate(0..10, async |world| {
+        let guard = contender(&world, 100).await?.1.lock().await?;
+        let (client, waiter) = contender(&world, HOUR).await?;
+        let waiting = start(waiter.lock()).await;
+        sleep(ms(5)).await;
+        drop(guard);
+        let _guard = waiting.await?;
+        client.close().await?;
+        let next = contender(&world, 100).await?.1;
+        assert!(timeout(ms(5000), next.lock()).await.is_err());
+        Ok(())
+    });
+}
+
+#[test]
+fn a_pass_that_is_overtaken_by_the_waiters_own_swap_changes_nothing() {
+    simulate(0..5, async |world| {
+        let guard = contender(&world, 100).await?.1.lock().await?;
+        let (client, waiter) = contender(&world, HOUR).await?;
+        let _ = timeout(ms(5), waiter.lock()).await;
+        client.close().await?;
+        let [_, turn] = world.owner.raw_client().await?.lock_words().await?;
+        sleep(ms(500)).await;
+
+        // The owner sees the turn at the abandoned ticket, and is slow to swap it.
+        let unclaimed = (guard.fencing_token() + 1) << 20;
+        world.host.set_delay(ms(50));
+        drop(guard);
+        sleep(ms(30)).await;
+        assert!(
+            turn.compare_exchange(unclaimed, unclaimed + 1)
+                .await?
+                .is_ok()
+        );
+        sleep(ms(2000)).await;
+        assert_eq!(turn.load().await?, unclaimed + 1);
         Ok(())
     });
 }

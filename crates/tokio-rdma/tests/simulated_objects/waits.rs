@@ -254,3 +254,31 @@ fn debug_text_is_short() {
         Ok(())
     });
 }
+
+#[test]
+fn a_lease_and_a_listing_do_not_wait_behind_the_clients_own_writes() {
+    // Many small writes fill the send queue. A few large ones would all be in flight at once.
+    for (count, len) in [(8000, 8), (60, 1 << 20)] {
+        simulate(0..1, async move |world| {
+            let data = world.owner.endpoint.share(len, all_rights())?;
+            world.owner.directory.publish_region("data", &data).await?;
+            let (host, client) = world.join().await?;
+            let region = client.open_region("data").await?;
+            let lock = client.open_lock("ledger").await?.with_lease(ms(300))?;
+            let guard = lock.lock().await?;
+            host.set_delay(ms(10));
+            let writes = (0..count).map(|_| {
+                let (region, buffer) = (region.clone(), client.connection().buffer(len).unwrap());
+                tokio::spawn(async move { region.write(0, buffer).await.map(drop) })
+            });
+            let writes: Vec<_> = writes.collect();
+            sleep(ms(350)).await;
+            guard.unlock().await?;
+            assert!(!writes.iter().all(|write| write.is_finished()));
+            for write in writes {
+                write.await.unwrap()?;
+            }
+            Ok(())
+        });
+    }
+}

@@ -19,7 +19,7 @@ use super::waiter::{NextSwap, NoticeState, Pauses, Waiter};
 use crate::base::error::{Error, ErrorKind, Outcome, Result};
 use crate::names::binding::Binding;
 use crate::names::handle::Handle;
-use crate::names::{Client, CloseDelay, Counter};
+use crate::names::{Client, CloseDelay, Counter, WordAddress};
 
 /// How many grants one call may lose to slow round trips.
 const LATE_GRANTS: u32 = 3;
@@ -48,9 +48,20 @@ pub(super) struct Ticket<'a> {
 
 impl LockWords {
     pub(super) fn new(handle: &Arc<Handle>) -> Result<Self> {
+        // A renewal must not wait behind the holder's own transfers.
+        let word = |part| {
+            Counter::new(
+                handle,
+                WordAddress {
+                    part,
+                    offset: 0,
+                    is_urgent: true,
+                },
+            )
+        };
         Ok(Self {
-            tickets: Counter::new(handle, 0, 0)?,
-            turn: Counter::new(handle, 1, 0)?,
+            tickets: word(0)?,
+            turn: word(1)?,
         })
     }
 
@@ -266,6 +277,10 @@ impl Ticket<'_> {
                 Either::Left(_)
             );
             if is_gone || (Instant::now() >= offer_ends && lease.withdraw_offer()) {
+                break;
+            }
+            // A beat after the lease has run out would only make the others wait for another.
+            if lease.deadline().is_err() {
                 break;
             }
             match timeout_at(self.deadline(), self.renew()).await {
