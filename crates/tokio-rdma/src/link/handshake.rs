@@ -4,6 +4,7 @@ use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::task::Poll;
+use std::time::Duration;
 
 use futures::FutureExt;
 use futures::channel::oneshot;
@@ -48,6 +49,7 @@ pub(crate) struct Established {
     pub(crate) read_refusal: Option<Error>,
     pub(crate) pd: Arc<DevicePd>,
     pub(crate) receives: Receives,
+    pub(crate) send_timeout: Duration,
     pub(crate) depths: Depths,
     pub(crate) local_addr: SocketAddr,
     pub(crate) peer_addr: SocketAddr,
@@ -190,6 +192,7 @@ impl Handshake {
             atomic_refusal: require_atomics(device).err().or(agreement.refusal.clone()),
             read_refusal: agreement.refusal,
             receives: config.receives,
+            send_timeout: config.send_timeout,
             depths: Depths(agreement.depths),
             local_addr: id.local_addr().unwrap_or(UNKNOWN_ADDR),
             peer_addr: id.peer_addr().unwrap_or(UNKNOWN_ADDR),

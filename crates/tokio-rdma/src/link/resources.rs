@@ -2,9 +2,11 @@
 
 use std::mem;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::TryFutureExt;
 use futures::future::try_join;
+use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, SetOnce};
 use tokio_rdma_device::{
     self as dev, CmId, Memory, Pending, QueuePair, QueuePairSpec, QueueSizes, Registration,
@@ -13,7 +15,8 @@ use tokio_rdma_device::{
 use super::registry::StatsHandle;
 use super::{LinkConfig, LinkContext, Receives};
 use crate::base::error::{Error, Result, explain};
-use crate::memory::{DevicePd, Exposure, Pool};
+use crate::base::runtime::Runtime;
+use crate::memory::{Borrower, DevicePd, Exposure, Member, Payload, Pool, Shortage};
 use crate::queue::{Cells, CqReservation, PieceLimits, Queue, QueueParts, SendLimits, Supply};
 
 /// Segments in one request. Each one makes every slot of the send queue larger.
@@ -37,6 +40,8 @@ pub(super) struct Link {
     pub(super) cause: Error,
     /// The pool of receives, and how many buffers it grows by.
     pool: Option<(Arc<Pool>, usize)>,
+    /// How long that pool may wait for locked memory.
+    send_timeout: Duration,
     is_disconnected: bool,
     retained: Option<Retained>,
 }
@@ -49,6 +54,7 @@ struct Retained {
     _offered: Option<Arc<Exposure>>,
     _reservation: CqReservation,
     _scope: Arc<DevicePd>,
+    _member: Member,
     _permit: OwnedSemaphorePermit,
 }
 
@@ -61,9 +67,16 @@ impl Retained {
             _offered,
             _reservation,
             _scope,
+            _member,
             _permit,
         } = self;
         mem::forget((id, _cells, _offered, _reservation, _scope));
+    }
+}
+
+impl Borrower for Queue {
+    fn visit_unclaimed(&self, visit: &mut dyn FnMut(&mut Payload)) {
+        Self::visit_unclaimed(self, visit);
     }
 }
 
@@ -79,15 +92,21 @@ impl Link {
         let device = pd.device();
         let depth = config.send_queue_depth.min(device.max_queue_depth);
         let receive_depth = config.receives.depth().min(device.max_queue_depth);
-        let reservation = context
-            .shards
-            .reserve(&**pd.raw_device(), depth + receive_depth)
-            .await?;
+        let budget = Arc::clone(pd.budget());
+        let reserve = || {
+            context
+                .shards
+                .reserve(&**pd.raw_device(), depth + receive_depth)
+        };
+        let reservation = budget.reclaiming(reserve).await?;
 
         let memory = Arc::new(Memory::zeroed(Cells::size(depth)).map_err(Error::from_device)?);
-        let cells = pd
-            .domain()
-            .register(Arc::clone(&memory), dev::Access::LOCAL_WRITE);
+        let cells = budget.reclaiming(|| {
+            let cells = pd
+                .domain()
+                .register(Arc::clone(&memory), dev::Access::LOCAL_WRITE);
+            cells.map_err(Error::from_device)
+        });
         let segments = SEGMENTS.min(device.max_segments);
         let sizes = QueueSizes {
             send: depth,
@@ -95,8 +114,10 @@ impl Link {
             segments,
             inline: INLINE,
         };
-        let pair = create_pair(&**id, &pd, &reservation, sizes);
-        let (cells, (pair, depth)) = try_join(cells, pair).map_err(Error::from_device).await?;
+        let pair = budget.reclaiming(|| {
+            create_pair(&**id, &pd, &reservation, sizes).map_err(Error::from_device)
+        });
+        let (cells, (pair, depth)) = try_join(cells, pair).await?;
 
         let limits = SendLimits {
             depth,
@@ -112,7 +133,7 @@ impl Link {
         let batch = receive_depth as usize + 1;
         let supply = match config.receives {
             Receives::Pool { size, .. } => Some(Supply {
-                pool: Pool::new(size, 4 * batch),
+                pool: Pool::private(size, 4 * batch),
                 pd: Arc::clone(&pd),
                 size,
             }),
@@ -135,6 +156,7 @@ impl Link {
             stats: Arc::new(context.stats.register(&queue, &device.name)),
             closed: Arc::default(),
             cause: explain::closed(),
+            send_timeout: config.send_timeout,
             is_disconnected: false,
             retained: Some(Retained {
                 id: Arc::clone(id),
@@ -142,6 +164,7 @@ impl Link {
                 _offered: config.offer.clone(),
                 _reservation: reservation,
                 _scope: Arc::clone(&pd),
+                _member: budget.join(Arc::clone(&queue) as _),
                 _permit: permit,
             }),
             queue,
@@ -160,14 +183,16 @@ impl Link {
             Arc::clone(&self.queue),
             Arc::clone(&self.pd),
         );
+        let (runtime, timeout) = (Runtime::new(Handle::current()), self.send_timeout);
         let feed = async move {
-            if let Some((pool, batch)) = pool
-                && !queue.refill()
-            {
-                let arena = pool.allocate(batch, dev::Access::LOCAL_WRITE)?;
-                arena.register(&pd).await?;
-                pool.add(arena);
-                queue.refill();
+            let Some((pool, batch)) = pool else {
+                return Ok(());
+            };
+            let mut shortage = Shortage::new(pd.budget(), &runtime, pool.size_of(batch), timeout);
+            while !queue.refill() {
+                if let Err(error) = pool.grow(batch, &pd).await {
+                    shortage.wait(error).await?;
+                }
             }
             Ok(())
         };

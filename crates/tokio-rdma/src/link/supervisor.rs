@@ -129,6 +129,7 @@ impl Supervisor {
         let queue = &self.link.queue;
         self.link.stats.publish();
         queue.trim_if_idle();
+        self.link.pd.budget().trim(Instant::now());
         let mut progress = queue.progress();
         if progress.backlog.is_some() {
             // After a pause of this process, the answer may be there and only not yet polled.

@@ -6,12 +6,18 @@
 
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
-use std::{fmt, mem, slice};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::{fmt, slice};
 
 use tokio_rdma_device::{self as dev, Segment};
 
-use super::{BufferError, DevicePd, Pool, RegisteredMemory};
+use super::{BufferError, DevicePd, Loan, Pool, RegisteredMemory};
 use crate::base::error::{Error, ErrorKind, Result};
+
+/// The rights of memory that no peer can reach. The CPU looks at it only after a completion, so
+/// the order in which the device writes it does not matter.
+pub(super) const PRIVATE: dev::Access =
+    dev::Access::LOCAL_WRITE.union(dev::Access::RELAXED_ORDERING);
 
 /// Bytes that a device can use and no peer can reach. It derefs to `[u8]`.
 ///
@@ -29,37 +35,63 @@ pub struct Buffer {
     pool: Option<Arc<Pool>>,
 }
 
-/// The sole right to `capacity` bytes at `offset` in an arena.
+/// New memory that is about to become buffers.
+///
+/// Blocks come only from [`carve`](Self::carve), which consumes the arena, and an arena can be
+/// neither cloned nor made from memory that is in use. So no two blocks ever overlap.
 #[derive(Debug)]
-pub(super) struct Block {
-    arena: Arc<RegisteredMemory>,
-    offset: usize,
-    capacity: usize,
-    /// At most `capacity`.
-    len: usize,
-    /// The pd that used it last, and the arena's key there.
-    pd: u64,
-    lkey: u32,
-}
+pub(super) struct Arena(Arc<RegisteredMemory>);
 
-impl Block {
-    /// Divides up an arena that is new, and so has no blocks yet.
-    pub(super) fn carve(
-        arena: Arc<RegisteredMemory>,
-        capacity: usize,
-    ) -> impl Iterator<Item = Box<Self>> {
-        let count = arena.memory().len().checked_div(capacity).unwrap_or(1);
+impl Arena {
+    pub(super) fn zeroed(len: usize, access: dev::Access) -> Result<Self> {
+        RegisteredMemory::zeroed(len, access).map(Self)
+    }
+
+    pub(super) async fn register(&self, pd: &DevicePd) -> Result<()> {
+        self.0.register(pd).await.map(drop)
+    }
+
+    /// Cuts it into blocks of `capacity` bytes. A capacity of 0 gives one empty block.
+    pub(super) fn carve(self, capacity: usize) -> impl Iterator<Item = Box<Block>> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let arena_id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
+        let count = self.0.memory().len().checked_div(capacity).unwrap_or(1);
         (0..count).map(move |index| {
-            let (arena, offset) = (Arc::clone(&arena), index * capacity);
-            Box::new(Self {
-                arena,
-                offset,
+            Box::new(Block {
+                arena: Arc::clone(&self.0),
+                arena_id,
+                offset: index * capacity,
                 capacity,
                 len: 0,
                 pd: DevicePd::NONE,
                 lkey: 0,
+                loan: None,
             })
         })
+    }
+}
+
+/// The sole right to `capacity` bytes at `offset` in an arena.
+#[derive(Debug)]
+pub(super) struct Block {
+    arena: Arc<RegisteredMemory>,
+    /// Unlike the arena's address, this sorts the same way each time that a seeded run repeats.
+    pub(super) arena_id: u64,
+    offset: usize,
+    capacity: usize,
+    /// At most `capacity`.
+    len: usize,
+    /// The id of the protection domain that used it last, and the arena's local key there.
+    pd: u64,
+    lkey: u32,
+    /// For a scratch buffer, the loan that is repaid when the buffer is dropped.
+    loan: Option<Loan>,
+}
+
+impl Block {
+    /// How many blocks of its arena still exist.
+    pub(super) fn blocks_in_arena(&self) -> usize {
+        Arc::strong_count(&self.arena)
     }
 
     #[inline]
@@ -83,10 +115,7 @@ impl Buffer {
     /// # Ok(()) }
     /// ```
     pub fn from_owner<T: AsMut<[u8]> + Send + 'static>(owner: T) -> Self {
-        Self::whole(RegisteredMemory::from_owner(
-            owner,
-            dev::Access::LOCAL_WRITE,
-        ))
+        Self::whole(Arena(RegisteredMemory::from_owner(owner, PRIVATE)))
     }
 
     /// Deregisters the memory, and returns the value that [`from_owner`](Self::from_owner) took.
@@ -148,10 +177,11 @@ impl Buffer {
         self.block.as_ref().map_or(0, |block| block.len)
     }
 
-    /// All of an arena that is new.
-    pub(super) fn whole(arena: Arc<RegisteredMemory>) -> Self {
-        let len = arena.memory().len();
-        let block = Block::carve(arena, len)
+    /// A buffer that takes up all of `arena`, and belongs to no pool.
+    pub(super) fn whole(arena: Arena) -> Self {
+        let len = arena.0.memory().len();
+        let block = arena
+            .carve(len)
             .next()
             .expect("an arena holds one block of its size");
         Self::from_block(block, len, None)
@@ -163,6 +193,24 @@ impl Buffer {
             block: Some(block),
             pool,
         }
+    }
+
+    /// Sets the loan that dropping it repays. The one that it had is repaid now.
+    pub(super) fn set_loan(&mut self, loan: Option<Loan>) {
+        if let Some(block) = &mut self.block {
+            block.loan = loan;
+        }
+    }
+
+    /// Copies bytes out from `offset` on. Unlike a slice, this is sound while a peer writes them.
+    pub(super) fn read_shared(&self, offset: usize, out: &mut [u8]) {
+        let Some(block) = &self.block else { return };
+        assert!(
+            offset + out.len() <= block.len,
+            "the copy stays in its block"
+        );
+        let copied = block.arena.memory().read(block.offset + offset, out);
+        copied.expect("a block lies inside its arena");
     }
 
     /// Looks up its key in `pd`. False if it has to be [registered](Self::register) first.
@@ -186,6 +234,9 @@ impl Buffer {
         if !self.find_key(pd)
             && let Some(block) = &mut self.block
         {
+            if let Some(pool) = &self.pool {
+                pd.budget().watch(pool);
+            }
             block.lkey = block.arena.register(pd).await?.lkey;
             block.pd = pd.id();
         }
@@ -212,9 +263,9 @@ impl Deref for Buffer {
     #[inline]
     fn deref(&self) -> &[u8] {
         let Some(block) = &self.block else { return &[] };
-        // SAFETY: blocks of one arena are disjoint, initialised and kept alive by it. Nothing else
-        // writes this one: its arena has no remote rights unless a `Bounce` hides the buffer, and
-        // while a device has it, a queue owns the buffer and does not look inside.
+        // SAFETY: blocks are disjoint (see `Arena`), initialised, and keep their arena alive.
+        // Nothing else writes this one: its arena has no remote rights unless a `Bounce` hides the
+        // buffer, and while a device has it, a queue owns the buffer and does not look inside.
         unsafe { slice::from_raw_parts(block.start(), block.len) }
     }
 }
@@ -244,9 +295,16 @@ impl AsMut<[u8]> for Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        if let (Some(block), Some(pool)) = (self.block.take(), &self.pool) {
-            pool.put_back(block);
+        let Some(mut block) = self.block.take() else {
+            return;
+        };
+        // Repaying wakes those who wait for memory, so the block has to be free by then.
+        let loan = block.loan.take();
+        match &self.pool {
+            Some(pool) => pool.put_back(block),
+            None => drop(block),
         }
+        drop(loan);
     }
 }
 
@@ -257,102 +315,5 @@ impl fmt::Debug for Buffer {
             .field("len", &self.size())
             .field("capacity", &self.capacity())
             .finish()
-    }
-}
-
-/// A buffer that peers can write at any moment, and which therefore never becomes a slice.
-#[derive(Debug)]
-pub(crate) struct Bounce(Buffer);
-
-impl Bounce {
-    pub(super) fn new(buffer: Buffer) -> Self {
-        Self(buffer)
-    }
-
-    /// Spreads its bytes over `targets`, whose lengths add up to its own.
-    pub(crate) fn copy_to(&self, targets: &mut Payload) {
-        let Some(block) = &self.0.block else { return };
-        let mut offset = block.offset;
-        for target in targets.buffers_mut() {
-            block
-                .arena
-                .memory()
-                .read(offset, target)
-                .expect("the bounce is as long as its targets");
-            offset += target.len();
-        }
-    }
-}
-
-/// The local memory of one operation.
-#[derive(Debug, Default)]
-pub(crate) enum Payload {
-    #[default]
-    None,
-    One(Buffer),
-    Many(Vec<Buffer>),
-    Bounce(Bounce),
-}
-
-impl Payload {
-    fn buffers(&self) -> &[Buffer] {
-        match self {
-            Self::None => &[],
-            Self::One(buffer) | Self::Bounce(Bounce(buffer)) => slice::from_ref(buffer),
-            Self::Many(buffers) => buffers,
-        }
-    }
-
-    fn buffers_mut(&mut self) -> &mut [Buffer] {
-        match self {
-            Self::None => &mut [],
-            Self::One(buffer) | Self::Bounce(Bounce(buffer)) => slice::from_mut(buffer),
-            Self::Many(buffers) => buffers,
-        }
-    }
-
-    /// The bytes in all its buffers.
-    pub(crate) fn size(&self) -> usize {
-        self.buffers().iter().map(Buffer::size).sum()
-    }
-
-    /// How many of its buffers hold anything.
-    pub(crate) fn segment_count(&self) -> usize {
-        self.buffers()
-            .iter()
-            .filter(|buffer| buffer.size() > 0)
-            .count()
-    }
-
-    /// Up to `most` bytes from `offset` on in buffer `index`, if there are any.
-    pub(crate) fn segment(&self, index: usize, offset: usize, most: u32) -> Option<Segment> {
-        self.buffers()[index].segment(offset, most)
-    }
-
-    /// Makes its segments valid in `pd`.
-    pub(crate) async fn register(&mut self, pd: &DevicePd) -> Result<()> {
-        for buffer in self.buffers_mut() {
-            buffer.register(pd).await?;
-        }
-        Ok(())
-    }
-
-    /// Keeps the memory for ever, because a device may still touch it.
-    pub(crate) fn leak(&mut self) {
-        mem::forget(mem::take(self));
-    }
-
-    pub(crate) fn into_one(self) -> Buffer {
-        match self {
-            Self::One(buffer) => buffer,
-            _ => Buffer::default(),
-        }
-    }
-
-    pub(crate) fn into_many(self) -> Vec<Buffer> {
-        match self {
-            Self::Many(buffers) => buffers,
-            _ => Vec::new(),
-        }
     }
 }

@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use futures::TryFutureExt;
 use tokio_rdma_device::{self as dev, DeviceInfo, ProtectionDomain, Watcher};
 
-use super::{Bounce, Pools, RegisteredMemory};
+use super::{Budget, RegisteredMemory, ScratchPools};
 use crate::base::error::{Error, Result};
 use crate::base::mutex::Mutex;
 use crate::base::once_map::OnceMap;
@@ -96,8 +96,8 @@ pub(crate) struct DevicePd {
     domain: Arc<dyn ProtectionDomain>,
     /// What is registered here, so that it can be deregistered when the pd ends.
     arenas: Mutex<Vec<Weak<RegisteredMemory>>>,
-    /// Peers can write these, so no other domain may use them.
-    bounces: Pools,
+    scratch: ScratchPools,
+    budget: Arc<Budget>,
 }
 
 impl DevicePd {
@@ -108,10 +108,11 @@ impl DevicePd {
         static NEXT_ID: AtomicU64 = AtomicU64::new(DevicePd::NONE + 1);
         Self {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            budget: Budget::of(device.info()),
             device,
             domain,
             arenas: Mutex::default(),
-            bounces: Pools::new(dev::Access::LOCAL_WRITE | dev::Access::REMOTE_WRITE),
+            scratch: ScratchPools::new(),
         }
     }
 
@@ -133,9 +134,13 @@ impl DevicePd {
         &self.domain
     }
 
-    /// A target for a READ on iWARP, where the response arrives as a WRITE.
-    pub(crate) fn bounce(&self, len: usize) -> Result<Bounce> {
-        self.bounces.take(len).map(Bounce::new)
+    /// What its registrations and queues count against.
+    pub(crate) fn budget(&self) -> &Arc<Budget> {
+        &self.budget
+    }
+
+    pub(super) fn scratch(&self) -> &ScratchPools {
+        &self.scratch
     }
 
     pub(super) fn remember(&self, arena: &Arc<RegisteredMemory>) {

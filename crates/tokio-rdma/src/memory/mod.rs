@@ -1,25 +1,34 @@
 //! Memory that devices use: private buffers, shared regions, and the domains that keep peers apart.
 
 mod access;
+mod budget;
 mod buffer;
 mod buffer_error;
 mod descriptor;
 mod domain;
 mod exposure;
 mod home;
+mod payload;
 mod pool;
 mod registered;
+mod scratch;
+mod shortage;
+mod window;
 
 pub use access::Access;
+pub(crate) use budget::{Borrower, Budget, Member};
 pub use buffer::Buffer;
-pub(crate) use buffer::{Bounce, Payload};
 pub use buffer_error::BufferError;
 pub use descriptor::Descriptor;
 pub(crate) use domain::DevicePd;
 pub use domain::Domain;
 pub(crate) use exposure::Exposure;
+pub(crate) use payload::Payload;
 pub(crate) use pool::{Pool, Pools};
 pub(crate) use registered::RegisteredMemory;
+pub(crate) use scratch::{Scratch, ScratchPools};
+pub(crate) use shortage::Shortage;
+pub(crate) use window::{Loan, Window};
 
 use crate::base::error::{Error, ErrorKind, Result};
 

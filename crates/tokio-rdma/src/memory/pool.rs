@@ -1,11 +1,12 @@
 //! Free lists of buffers, so that an operation neither allocates nor registers.
 
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use tokio_rdma_device as dev;
 
-use super::buffer::Block;
-use super::{Buffer, RegisteredMemory};
+use super::buffer::{Arena, Block, PRIVATE};
+use super::{Buffer, DevicePd};
 use crate::base::error::Result;
 use crate::base::mutex::Mutex;
 
@@ -22,51 +23,104 @@ const KEPT_BYTES: usize = 64 << 20;
 /// Free buffers of one capacity.
 #[derive(Debug)]
 pub(crate) struct Pool {
+    /// Rises with each new pool, so that a seeded run visits pools in the same order every time.
+    pub(super) id: u64,
     capacity: usize,
     most_kept: usize,
+    access: dev::Access,
+    free: Mutex<FreeList>,
+}
+
+#[derive(Debug, Default)]
+struct FreeList {
+    /// A stack, so the blocks at the bottom have been free for longest.
     #[expect(
         clippy::vec_box,
         reason = "the box is what moves in and out, with no allocation"
     )]
-    free: Mutex<Vec<Box<Block>>>,
+    blocks: Vec<Box<Block>>,
+    /// How many blocks at the bottom nobody has taken since the last [`Pool::release`].
+    idle: usize,
+}
+
+/// Which free buffers a pool is to give back.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Release {
+    /// Those that nobody has taken since the last release.
+    Idle,
+    All,
 }
 
 impl Pool {
-    /// An empty pool of buffers that hold at least `size` bytes.
-    pub(crate) fn new(size: usize, most_kept: usize) -> Arc<Self> {
-        let capacity = size.max(1).next_multiple_of(SMALLEST);
+    /// An empty pool of private buffers that hold at least `size` bytes.
+    pub(crate) fn private(size: usize, most_kept: usize) -> Arc<Self> {
+        Self::new(size, most_kept, PRIVATE)
+    }
+
+    fn new(size: usize, most_kept: usize, access: dev::Access) -> Arc<Self> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         Arc::new(Self {
-            capacity,
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            capacity: size.max(1).next_multiple_of(SMALLEST),
             most_kept,
+            access,
             free: Mutex::default(),
         })
     }
 
-    /// Memory for `count` more buffers.
-    pub(crate) fn allocate(
-        &self,
-        count: usize,
-        access: dev::Access,
-    ) -> Result<Arc<RegisteredMemory>> {
-        RegisteredMemory::zeroed(self.capacity.saturating_mul(count), access)
+    /// The bytes that `count` of its buffers take.
+    pub(crate) fn size_of(&self, count: usize) -> usize {
+        self.capacity.saturating_mul(count)
     }
 
-    /// Cuts all of `arena` into free buffers.
-    pub(crate) fn add(&self, arena: Arc<RegisteredMemory>) {
-        self.free.lock().extend(Block::carve(arena, self.capacity));
+    /// Adds `count` buffers that are registered in `pd`.
+    pub(crate) async fn grow(self: &Arc<Self>, count: usize, pd: &DevicePd) -> Result<()> {
+        let arena = Arena::zeroed(self.size_of(count), self.access)?;
+        arena.register(pd).await?;
+        pd.budget().watch(self);
+        self.add(arena);
+        Ok(())
+    }
+
+    fn add(&self, arena: Arena) {
+        self.free.lock().blocks.extend(arena.carve(self.capacity));
     }
 
     /// A free buffer of `len` bytes, which hold whatever they held last.
     pub(crate) fn try_take(self: &Arc<Self>, len: usize) -> Option<Buffer> {
-        let block = self.free.lock().pop()?;
+        let mut free = self.free.lock();
+        let block = free.blocks.pop()?;
+        free.idle = free.idle.min(free.blocks.len());
         Some(Buffer::from_block(block, len, Some(Arc::clone(self))))
     }
 
     pub(super) fn put_back(&self, block: Box<Block>) {
         let mut free = self.free.lock();
-        if free.len() < self.most_kept {
-            free.push(block);
+        if free.blocks.len() < self.most_kept {
+            free.blocks.push(block);
         }
+    }
+
+    /// Deregisters and frees each arena all of whose blocks are among `which`. If there is no such
+    /// arena, it allocates nothing.
+    pub(super) fn release(&self, which: Release) {
+        let mut free = self.free.lock();
+        let end = match which {
+            Release::Idle => free.idle,
+            Release::All => free.blocks.len(),
+        };
+        let candidates = &mut free.blocks[..end];
+        candidates.sort_unstable_by_key(|block| block.arena_id);
+        let unused: Vec<_> = candidates
+            .chunk_by(|a, b| a.arena_id == b.arena_id)
+            .filter(|blocks| blocks.len() == blocks[0].blocks_in_arena())
+            .map(|blocks| blocks[0].arena_id)
+            .collect();
+        let is_unused = |block: &mut Box<Block>| unused.binary_search(&block.arena_id).is_ok();
+        let released: Vec<_> = free.blocks.extract_if(..end, is_unused).collect();
+        free.idle = free.blocks.len();
+        drop(free);
+        drop(released);
     }
 }
 
@@ -87,7 +141,24 @@ impl Pools {
 
     /// Pools of buffers that no peer can reach.
     pub(crate) fn private() -> Self {
-        Self::new(dev::Access::LOCAL_WRITE)
+        Self::new(PRIVATE)
+    }
+
+    /// The capacity of the buffer that holds `len` bytes.
+    pub(crate) fn capacity_for(len: usize) -> usize {
+        match len {
+            ..=LARGEST => len.max(SMALLEST).next_power_of_two(),
+            _ => len,
+        }
+    }
+
+    /// The pool for buffers of `len` bytes, unless they are too large to be pooled.
+    pub(super) fn class(&self, len: usize) -> Option<&Arc<Pool>> {
+        (len <= LARGEST).then(|| {
+            let capacity = Self::capacity_for(len);
+            let class = &self.classes[(capacity / SMALLEST).ilog2() as usize];
+            class.get_or_init(|| Pool::new(capacity, KEPT_BYTES / capacity, self.access))
+        })
     }
 
     /// A buffer of `len` zeros.
@@ -100,19 +171,16 @@ impl Pools {
         Ok(buffer)
     }
 
-    /// A buffer of `len` bytes, which hold whatever they held last.
+    /// A buffer of `len` bytes, which hold whatever they held last. It may not be registered.
     pub(crate) fn take(&self, len: usize) -> Result<Buffer> {
-        if len > LARGEST {
-            return RegisteredMemory::zeroed(len, self.access).map(Buffer::whole);
-        }
-        let capacity = len.max(SMALLEST).next_power_of_two();
-        let class = &self.classes[(capacity / SMALLEST).ilog2() as usize];
-        let pool = class.get_or_init(|| Pool::new(capacity, KEPT_BYTES / capacity));
+        let Some(pool) = self.class(len) else {
+            return Arena::zeroed(len, self.access).map(Buffer::whole);
+        };
         loop {
             if let Some(buffer) = pool.try_take(len) {
                 return Ok(buffer);
             }
-            pool.add(pool.allocate(ARENA_SIZE.div_ceil(capacity), self.access)?);
+            pool.add(Arena::zeroed(ARENA_SIZE.max(pool.capacity), self.access)?);
         }
     }
 }
@@ -152,5 +220,26 @@ mod tests {
                 .windows(2)
                 .all(|pair| pair[0].0 + pair[0].1 <= pair[1].0)
         );
+    }
+
+    #[test]
+    fn an_arena_is_released_only_when_all_its_blocks_are_idle() {
+        let pools = Pools::private();
+        let len = ARENA_SIZE / 2;
+        let pool = pools.class(len).unwrap();
+        let free_after = |which| {
+            pool.release(which);
+            pool.free.lock().blocks.len()
+        };
+        // Four arenas of two blocks each. The first keeps a block in use.
+        let mut burst: Vec<_> = (0..8).map(|_| pools.take(len).unwrap()).collect();
+        burst.truncate(1);
+        assert_eq!(free_after(Release::Idle), 7);
+        // A trickle keeps the last arena, and not the two between.
+        drop(pools.take(len));
+        assert_eq!(free_after(Release::Idle), 3);
+        assert_eq!(free_after(Release::All), 1);
+        drop(burst);
+        assert_eq!(free_after(Release::All), 0);
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use futures::TryFutureExt;
 use tokio_rdma_device::{self as dev, Memory, Registration};
 
-use super::DevicePd;
+use super::{Budget, DevicePd};
 use crate::base::error::{Error, Result};
 use crate::base::mutex::Mutex;
 use crate::base::once_map::{Making, OnceMap};
@@ -26,6 +26,15 @@ pub(crate) struct Registered {
     pub(crate) lkey: u32,
     pub(crate) rkey: u32,
     handle: Mutex<Option<Box<dyn Registration>>>,
+    budget: Arc<Budget>,
+}
+
+impl Drop for Registered {
+    fn drop(&mut self) {
+        if let Some(handle) = self.handle.lock().take() {
+            self.budget.deregister(handle);
+        }
+    }
 }
 
 impl RegisteredMemory {
@@ -69,13 +78,20 @@ impl RegisteredMemory {
     pub(crate) fn register(self: &Arc<Self>, pd: &DevicePd) -> Making<Arc<Registered>> {
         self.registrations.get_or_make(pd.id(), || {
             pd.remember(self);
-            let pending = pd.domain().register(Arc::clone(&self.memory), self.access);
-            pending.map_err(Error::from_device).map_ok(|handle| {
+            let (domain, budget) = (Arc::clone(pd.domain()), Arc::clone(pd.budget()));
+            let (memory, access) = (Arc::clone(&self.memory), self.access);
+            let attempt = move || {
+                domain
+                    .register(Arc::clone(&memory), access)
+                    .map_err(Error::from_device)
+            };
+            budget.reclaiming(attempt).map_ok(|handle| {
                 let (lkey, rkey) = (handle.lkey(), handle.rkey());
                 Arc::new(Registered {
                     lkey,
                     rkey,
                     handle: Mutex::new(Some(handle)),
+                    budget,
                 })
             })
         })

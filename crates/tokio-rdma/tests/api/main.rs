@@ -21,6 +21,7 @@ mod observability;
 mod regions;
 mod runtimes;
 mod settings;
+mod staging;
 mod teardown;
 mod transfers;
 mod trust;

@@ -1,5 +1,6 @@
 //! SEND and RECV.
 
+use std::fmt;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -19,6 +20,9 @@ const SEND: Opcode = Opcode::Send { immediate: None };
 /// # Messages
 ///
 /// The receiving end has to turn receiving on, with [`Options::receive_pool`].
+///
+/// Messages leave in the order in which their futures were first polled. That includes WRITEs with
+/// immediate data, and batches that hold either.
 ///
 /// ```
 #[doc = doc_connected!()]
@@ -78,14 +82,15 @@ impl Connection {
         self.transfer_many("send", Ok(SEND), buffers).await
     }
 
-    /// Like [`send`](Self::send), with a copy of `data`. For small messages.
+    /// Like [`send`](Self::send), with a copy of `data`. For small messages. In a burst, it waits
+    /// for registered memory to copy into.
     ///
     /// # Cancel safety
     ///
     /// As for `send`.
     pub async fn send_slice(&self, data: &[u8]) -> Result<()> {
         let fill = |buffer: &mut [u8]| buffer.copy_from_slice(data);
-        self.transfer_pooled("send", Ok(SEND), data.len(), fill)
+        self.transfer_slice("send", Ok(SEND), data.len(), fill)
             .await
             .map(drop)
     }
@@ -161,12 +166,20 @@ impl Connection {
 ///
 /// The stream ends when either end closes the connection. Any other cause is its last item.
 /// Waiting on it is cancel-safe.
-#[derive(Debug)]
 #[must_use = "streams do nothing unless polled"]
 pub struct Messages {
     /// Gone once the stream has ended.
     reader: Option<Reader<Arc<Queue>>>,
     connection: Connection,
+}
+
+impl fmt::Debug for Messages {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Messages")
+            .field("connection", &self.connection)
+            .field("has_ended", &self.reader.is_none())
+            .finish()
+    }
 }
 
 impl Stream for Messages {

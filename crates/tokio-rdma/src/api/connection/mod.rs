@@ -1,6 +1,8 @@
 //! The handle to a reliable connection.
 
+mod background;
 mod messages;
+mod staging;
 mod transfer;
 
 use std::fmt;
@@ -11,7 +13,9 @@ use std::sync::{Arc, Weak};
 use tokio::task::coop;
 
 pub use self::messages::Messages;
-pub(crate) use self::transfer::restore;
+use self::staging::Staging;
+pub(crate) use self::staging::{Route, Step, Submission};
+pub(crate) use self::transfer::Source;
 use crate::api::device::Device;
 use crate::api::remote::{Batch, Pipeline, RemoteRegion};
 use crate::api::shared_region::SharedRegion;
@@ -19,7 +23,7 @@ use crate::base::error::{Error, Outcome, Result};
 use crate::base::runtime::Runtime;
 use crate::base::stats::Stats;
 use crate::link::{Depths, Established};
-use crate::memory::{Buffer, Descriptor};
+use crate::memory::{Buffer, Descriptor, Pools};
 use crate::queue::Operation;
 
 /// A reliable connection to one peer, which any number of tasks can use at once.
@@ -28,13 +32,15 @@ use crate::queue::Operation;
 /// last is dropped the connection [closes](Self::close) in the background, so a server keeps its
 /// end, usually by awaiting [`closed`](Self::closed).
 ///
-/// Operations in separate futures are unordered, like all futures. To order two, await the first,
-/// or put both into a [`batch`](Self::batch).
+/// [Messages](#messages) leave in the order in which their futures were first polled. Other
+/// operations in separate futures are unordered. To order two, await the first, or put both into a
+/// [`batch`](Self::batch).
 #[derive(Clone)]
 pub struct Connection(pub(crate) Arc<Inner>);
 
 pub(crate) struct Inner {
     pub(crate) link: Established,
+    staging: Staging,
     device: Device,
     runtime: Runtime,
     /// Seeds its random pauses. It differs between connections, and repeats in a seeded run.
@@ -51,6 +57,7 @@ impl Connection {
             device: Device(Arc::clone(link.pd.raw_device())),
             runtime,
             seed: BuildHasherDefault::<DefaultHasher>::new().hash_one(link.local_addr),
+            staging: Staging::new(&link.pd),
             link,
         }))
     }
@@ -123,7 +130,11 @@ impl Connection {
 
     /// A buffer of `len` zero bytes. Up to 4 MiB it comes from a pool, to which dropping returns it.
     pub fn buffer(&self, len: usize) -> Result<Buffer> {
-        self.0.link.queue.shard().pools.zeroed(len)
+        self.pools().zeroed(len)
+    }
+
+    fn pools(&self) -> &Pools {
+        &self.0.link.queue.shard().pools
     }
 
     /// Registers `buffer` now, off the runtime, so that its first operation does not have to.

@@ -1,73 +1,70 @@
-//! The common way of every READ, WRITE and SEND: check, register, submit, give the buffers back.
+//! The common way of every READ, WRITE and SEND: check it, run it, and give the buffers back.
 
 use std::mem;
 
-use tokio_rdma_device::{Opcode, SendFlags, Transport};
+use tokio_rdma_device::{Opcode, Transport};
 
+use super::staging::{Route, Step, Submission};
 use super::{Connection, Failure};
 use crate::base::error::{Error, ErrorKind, Result};
-use crate::memory::{Buffer, BufferError, Payload};
-use crate::queue::Operation;
+use crate::memory::{Buffer, BufferError, Payload, Scratch};
+
+/// Whose memory an operation's bytes are in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Source {
+    /// This many buffers of the caller's, not counting empty ones.
+    Buffers(usize),
+    /// A slice, which the library copies.
+    Slice,
+}
 
 impl Connection {
-    /// Makes an operation that the device can run. That takes `payload` unless this fails or a
-    /// bounce buffer stands in for it; [`restore`] undoes either.
-    pub(crate) async fn prepare(&self, opcode: Opcode, payload: &mut Payload) -> Result<Operation> {
-        let (pd, limits, size) = (&self.0.link.pd, &self.0.link.limits, payload.size());
-        let mut operation = Operation::bare(opcode);
+    /// Checks that an operation on `size` bytes can run here, and says how its bytes will travel.
+    pub(crate) fn route(&self, opcode: Opcode, size: usize, source: Source) -> Result<Route> {
+        let link = &self.0.link;
+        let is_iwarp = link.pd.device().transport == Transport::Iwarp;
+        let segments = match source {
+            Source::Buffers(count) => count,
+            Source::Slice => size.min(1),
+        };
         match opcode {
             Opcode::FetchAdd { .. } | Opcode::CompareSwap { .. } => {
-                return self
-                    .0
-                    .link
-                    .atomic_refusal
-                    .clone()
-                    .map_or(Ok(operation), Err);
+                link.atomic_refusal.clone().map_or(Ok(()), Err)?;
             }
-            Opcode::Read { .. } => {
-                self.0.link.read_refusal.clone().map_or(Ok(()), Err)?;
-                // On iWARP the target needs remote rights, which no private buffer may ever have.
-                if pd.device().transport == Transport::Iwarp && size > 0 {
-                    operation.payload = Payload::Bounce(pd.bounce(size)?);
-                    operation.payload.register(pd).await?;
-                    return Ok(operation);
-                }
-            }
+            Opcode::Read { .. } => link.read_refusal.clone().map_or(Ok(()), Err)?,
             // Some iWARP devices refuse it at the post, which would end the connection.
             Opcode::Send { immediate: Some(_) }
             | Opcode::Write {
                 immediate: Some(_), ..
-            } if pd.device().transport == Transport::Iwarp => {
+            } if is_iwarp => {
                 let message = "iWARP has no immediate data: put it into a message";
                 return Err(Error::new(ErrorKind::Unsupported, message));
             }
-            Opcode::Send { .. } => self.check_message(payload)?,
+            Opcode::Send { .. } => self.check_message(size, segments)?,
             Opcode::Write { .. } => {}
         }
-        // Older providers for Intel's cards copy only the first segment of inline data.
-        let fits_inline =
-            (1..=limits.inline as usize).contains(&size) && payload.segment_count() == 1;
-        if fits_inline && !opcode.fetches() {
-            operation.flags = SendFlags::INLINE;
-        } else {
-            payload.register(pd).await?;
-        }
-        operation.payload = mem::take(payload);
-        Ok(operation)
+        Ok(match opcode.fetches() {
+            _ if size == 0 => Route::Empty,
+            // On iWARP the target needs remote rights, which no private buffer may ever have.
+            true if is_iwarp => Route::Through(Scratch::Bounce),
+            // Older providers for Intel's cards copy only the first segment of inline data.
+            false if size <= link.limits.inline as usize && segments == 1 => Route::Inline,
+            _ if source == Source::Slice => Route::Through(Scratch::Private),
+            _ => Route::InPlace,
+        })
     }
 
     /// A SEND cannot be split: the peer would see several messages.
-    fn check_message(&self, payload: &Payload) -> Result<()> {
+    fn check_message(&self, size: usize, segments: usize) -> Result<()> {
         let (limits, device) = (self.0.link.limits.piece, self.device().name());
-        let (size, count) = (payload.size(), payload.segment_count());
         let message = if size > limits.bytes as usize {
             format!(
                 "the message is {size} bytes long, and the limit of {device} is {}: send it in parts, or WRITE it",
                 limits.bytes
             )
-        } else if count > limits.segments as usize {
+        } else if segments > limits.segments as usize {
             format!(
-                "the message is in {count} buffers, and the limit is {}: copy some together",
+                "the message is in {segments} buffers, and the limit is {}: copy some together",
                 limits.segments
             )
         } else {
@@ -76,7 +73,15 @@ impl Connection {
         Err(Error::new(ErrorKind::TooLong, message))
     }
 
-    /// Runs one transfer, if `opcode` says that its arguments are good.
+    /// Counts and words the failure of the operation `name`, if it has failed.
+    async fn report<T>(&self, name: &str, result: Result<T, Failure>) -> Result<T> {
+        match result {
+            Ok(value) => Ok(value),
+            Err(failure) => Err(self.fail(name, failure).await),
+        }
+    }
+
+    /// Runs one transfer on the caller's buffers, if `opcode` says that its arguments are good.
     async fn transfer(
         &self,
         name: &str,
@@ -84,15 +89,14 @@ impl Connection {
         payload: &mut Payload,
     ) -> Result<()> {
         let attempt = async {
-            let operation = self.prepare(opcode?, payload).await?;
-            let finished = self.0.link.queue.execute(operation).await;
-            restore(payload, finished.payload, finished.result.is_ok());
-            finished.result.map_err(Failure::Ended)
+            let (opcode, source) = (opcode?, Source::Buffers(payload.segment_count()));
+            let route = self.route(opcode, payload.size(), source)?;
+            let mut step = [Step::new(opcode, route, mem::take(payload))];
+            let result = self.run(&mut step, Submission::Single).await;
+            *payload = step[0].take_payload();
+            result
         };
-        match attempt.await {
-            Ok(_) => Ok(()),
-            Err(failure) => Err(self.fail(name, failure).await),
-        }
+        self.report(name, attempt.await).await
     }
 
     pub(crate) async fn transfer_one(
@@ -121,31 +125,58 @@ impl Connection {
         )
     }
 
-    /// Runs one transfer through a pooled buffer of `len` bytes, which `fill` prepares.
-    pub(crate) async fn transfer_pooled(
+    /// Runs one transfer on a copy of `len` bytes, which `fill` prepares, and gives the copy back.
+    pub(crate) async fn transfer_slice(
         &self,
         name: &str,
         opcode: Result<Opcode>,
         len: usize,
-        fill: impl FnOnce(&mut [u8]),
-    ) -> Result<Buffer> {
-        let pools = &self.0.link.queue.shard().pools;
-        match opcode.and_then(|opcode| Ok((opcode, pools.take(len)?))) {
-            Ok((opcode, mut buffer)) => {
-                fill(&mut buffer);
-                Ok(self.transfer_one(name, Ok(opcode), buffer).await?)
+        fill: impl Fn(&mut [u8]),
+    ) -> Result<Payload> {
+        let attempt = async {
+            let opcode = opcode?;
+            let route = self.route(opcode, len, Source::Slice)?;
+            let borrowed = match route {
+                Route::Through(kind) => self.0.staging.try_borrow(kind, len, &self.0.link.pd),
+                _ => None,
+            };
+            let is_staged = borrowed.is_some();
+            let (route, mut copy) = match (borrowed, route) {
+                (Some(scratch), _) => (Route::InPlace, scratch),
+                // The task that waits for scratch memory cannot borrow the slice, so the bytes
+                // wait on the heap, where they lock nothing.
+                (None, Route::Through(_)) => (route, Payload::on_heap(len)),
+                (None, _) => (route, Payload::One(self.pools().take(len)?)),
+            };
+            copy.private_buffers()
+                .iter_mut()
+                .for_each(|copy| fill(copy));
+            let mut step = [Step::new(opcode, route, copy)];
+            match is_staged {
+                true => self.submit(&mut step, Submission::Single).await?,
+                false => self.run(&mut step, Submission::Single).await?,
             }
-            Err(cause) => Err(self.fail(name, cause.into()).await),
-        }
+            Ok(step[0].take_payload())
+        };
+        self.report(name, attempt.await).await
     }
-}
 
-/// Puts what an operation gave back into the `payload` that [`Connection::prepare`] was given.
-pub(crate) fn restore(payload: &mut Payload, returned: Payload, succeeded: bool) {
-    match returned {
-        Payload::Bounce(bounce) if succeeded => bounce.copy_to(payload),
-        Payload::Bounce(_) | Payload::None => {}
-        returned => *payload = returned,
+    /// Like [`send_slice`](Self::send_slice), but overtakes all that waits for its turn, for scratch
+    /// memory or for a send slot. It is for the library's own small messages, of which a caller has
+    /// only a few pending.
+    #[allow(dead_code, reason = "the named objects are about to use it")]
+    pub(crate) async fn send_urgent(&self, data: &[u8]) -> Result<()> {
+        let attempt = async {
+            let opcode = Opcode::Send { immediate: None };
+            let route = self.route(opcode, data.len(), Source::Buffers(1))?;
+            let mut copy = self.pools().take(data.len())?;
+            copy.copy_from_slice(data);
+            let mut step = [Step::new(opcode, route, Payload::One(copy))];
+            step[0].operation.urgent = true;
+            self.stage(&mut step).await?;
+            self.submit(&mut step, Submission::Single).await
+        };
+        self.report("send", attempt.await).await
     }
 }
 

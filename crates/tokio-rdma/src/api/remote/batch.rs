@@ -1,15 +1,17 @@
 //! Operations that take effect in order.
 
+use std::fmt;
+
 use tokio_rdma_device::{Opcode, SendFlags};
 
 use super::atomic::exchanged;
 use super::fences::Fences;
 use super::{Keeper, Output, Outputs, RemoteAtomicU64, RemoteRegion};
-use crate::api::connection::{Connection, Failure, restore};
-use crate::base::error::{Error, ErrorKind, Outcome, Result};
+use crate::api::connection::{Connection, Failure, Source, Step, Submission};
+use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::verb::Verb;
 use crate::memory::{Buffer, BufferError, Payload};
-use crate::queue::{Few, Finished, Operation};
+use crate::queue::Few;
 
 /// Operations on one connection that go out in one post and take effect in order.
 ///
@@ -27,20 +29,16 @@ use crate::queue::{Few, Finished, Operation};
 /// assert_eq!(outputs[1].prior(), Some(0));
 /// # Ok(()) }
 /// ```
-#[derive(Debug)]
 #[must_use = "a batch does nothing until it is run"]
 pub struct Batch<'a> {
     connection: &'a Connection,
     steps: Few<Step>,
     /// Those of its handles, which may be dropped before it runs.
     keepers: Few<Keeper>,
-}
-
-#[derive(Debug)]
-struct Step {
-    /// A mistake waits here for `run`, so that the builder's calls can be chained.
-    opcode: Result<Opcode>,
-    payload: Payload,
+    fences: Fences,
+    /// The first mistake, which waits here for `run` so that the builder's calls can be chained.
+    /// With it are the buffers of the mistaken operation and of all that follow.
+    refusal: Option<(Error, Vec<Buffer>)>,
 }
 
 impl<'a> Batch<'a> {
@@ -49,23 +47,66 @@ impl<'a> Batch<'a> {
             connection,
             steps: Few::new(),
             keepers: Few::new(),
+            fences: Fences::new(connection.device().0.info().transport),
+            refusal: None,
         }
     }
 
-    fn push(mut self, through: &Connection, opcode: Result<Opcode>, payload: Payload) -> Self {
-        let opcode = match through.is(self.connection) {
-            true => opcode,
-            false => Err(Error::invalid_input(
-                "its handle belongs to another connection, and nothing is ordered between two",
-            )),
-        };
-        self.steps.push(Step { opcode, payload });
+    fn push(
+        mut self,
+        through: &Connection,
+        opcode: Result<Opcode>,
+        payload: Payload,
+        source: Source,
+    ) -> Self {
+        if self.refusal.is_none() {
+            match self.check(through, opcode, payload.size(), source) {
+                Ok(mut step) => {
+                    step.operation.payload = payload;
+                    self.steps.push(step);
+                    return self;
+                }
+                Err(error) => {
+                    let error = error.context(format_args!("operation {}", self.steps.len()));
+                    self.refusal = Some((error, Vec::new()));
+                }
+            }
+        }
+        if let (Some((_, buffers)), Payload::One(buffer)) = (&mut self.refusal, payload) {
+            buffers.push(buffer);
+        }
         self
+    }
+
+    /// Makes the next step, without its payload.
+    fn check(
+        &mut self,
+        through: &Connection,
+        opcode: Result<Opcode>,
+        size: usize,
+        source: Source,
+    ) -> Result<Step> {
+        if !through.is(self.connection) {
+            return Err(Error::invalid_input(
+                "its handle belongs to another connection, and nothing is ordered between two",
+            ));
+        }
+        let opcode = opcode?;
+        let is_fenced = self.fences.next(Verb::of(&opcode))?;
+        let route = self.connection.route(opcode, size, source)?;
+        let mut step = Step::new(opcode, route, Payload::None);
+        step.operation.flags.set(SendFlags::FENCE, is_fenced);
+        Ok(step)
     }
 
     fn push_atomic(mut self, word: &RemoteAtomicU64, opcode: Opcode) -> Self {
         self.keepers.extend(word.keeper.clone());
-        self.push(&word.connection, Ok(opcode), Payload::None)
+        self.push(
+            &word.connection,
+            Ok(opcode),
+            Payload::None,
+            Source::Buffers(0),
+        )
     }
 
     fn push_transfer(
@@ -73,9 +114,10 @@ impl<'a> Batch<'a> {
         region: &RemoteRegion,
         opcode: Result<Opcode>,
         buffer: Buffer,
+        source: Source,
     ) -> Self {
         self.keepers.extend(region.keeper.clone());
-        self.push(&region.connection, opcode, Payload::One(buffer))
+        self.push(&region.connection, opcode, Payload::One(buffer), source)
     }
 
     /// Adds a [`RemoteAtomicU64::fetch_add`]. It is never combined with other adds.
@@ -101,24 +143,25 @@ impl<'a> Batch<'a> {
     /// Adds a [`RemoteRegion::read`].
     pub fn read(self, region: &RemoteRegion, offset: usize, buffer: Buffer) -> Self {
         let opcode = region.read_opcode(offset, buffer.len());
-        self.push_transfer(region, opcode, buffer)
+        self.push_transfer(region, opcode, buffer, Source::Buffers(1))
     }
 
     /// Adds a [`RemoteRegion::write`].
     pub fn write(self, region: &RemoteRegion, offset: usize, buffer: Buffer) -> Self {
         let opcode = region.write_opcode(offset, buffer.len(), None);
-        self.push_transfer(region, opcode, buffer)
+        self.push_transfer(region, opcode, buffer, Source::Buffers(1))
     }
 
     /// Adds a [`RemoteRegion::write_slice`]. Its output is the pooled buffer that held the copy.
     pub fn write_slice(self, region: &RemoteRegion, offset: usize, data: &[u8]) -> Self {
-        match self.connection.buffer(data.len()) {
-            Ok(mut buffer) => {
-                buffer.copy_from_slice(data);
-                self.write(region, offset, buffer)
+        let (opcode, copy) = match self.connection.buffer(data.len()) {
+            Ok(mut copy) => {
+                copy.copy_from_slice(data);
+                (region.write_opcode(offset, data.len(), None), copy)
             }
-            Err(error) => self.push_transfer(region, Err(error), Buffer::default()),
-        }
+            Err(error) => (Err(error), Buffer::default()),
+        };
+        self.push_transfer(region, opcode, copy, Source::Slice)
     }
 
     /// Adds a [`RemoteRegion::write_with_immediate`].
@@ -130,7 +173,7 @@ impl<'a> Batch<'a> {
         immediate: u32,
     ) -> Self {
         let opcode = region.write_opcode(offset, buffer.len(), Some(immediate));
-        self.push_transfer(region, opcode, buffer)
+        self.push_transfer(region, opcode, buffer, Source::Buffers(1))
     }
 
     /// Adds a [`Connection::send`].
@@ -140,6 +183,7 @@ impl<'a> Batch<'a> {
             connection,
             Ok(Opcode::Send { immediate: None }),
             Payload::One(buffer),
+            Source::Buffers(1),
         )
     }
 
@@ -153,115 +197,68 @@ impl<'a> Batch<'a> {
     ///
     /// If the future is dropped, the batch is withdrawn whole or runs whole.
     pub async fn run(mut self) -> Result<Outputs, BufferError<Vec<Buffer>>> {
-        let failure = match self.execute().await {
-            Ok(priors) => {
-                return Ok(Outputs(
-                    self.steps
-                        .into_iter()
-                        .zip(priors)
-                        .map(Output::new)
-                        .collect(),
-                ));
-            }
-            Err(failure) => failure,
+        let Err(failure) = self.execute().await else {
+            return Ok(Outputs(self.steps.iter_mut().map(Output::take).collect()));
         };
-        let transfers = self.steps.into_iter().filter(|step| !step.is_atomic());
-        let buffers = transfers.map(|step| step.payload.into_one()).collect();
-        Err(BufferError::new(
-            self.connection.fail("batch", failure).await,
-            buffers,
-        ))
+        let outputs = self.steps.iter_mut().map(Output::take);
+        let mut buffers: Vec<_> = outputs.filter_map(Output::into_buffer).collect();
+        buffers.extend(self.refusal.into_iter().flat_map(|(_, buffers)| buffers));
+        let error = self.connection.fail("batch", failure).await;
+        Err(BufferError::new(error, buffers))
     }
 
     /// Leaves each buffer in its step, whatever happens.
-    async fn execute(&mut self) -> Result<Few<u64>, Failure> {
-        let mut operations = Few::new();
-        let requests = match self.prepare(&mut operations).await {
-            Ok(requests) => requests,
-            Err(cause) => {
-                self.settle(operations.into_iter().map(Operation::refused));
-                return Err(cause.into());
-            }
-        };
-        let finished = self
-            .connection
-            .0
-            .link
-            .queue
-            .execute_all(operations, requests)
-            .await;
-        let results = self.settle(finished);
-        let untouched = results
-            .iter()
-            .all(|result| *result == Err(Outcome::NotApplied));
-        let outcome = if untouched {
-            Outcome::NotApplied
-        } else {
-            Outcome::Unknown
-        };
-        results
-            .into_iter()
-            .map(|result| result.map_err(|_| Failure::Ended(outcome)))
-            .collect()
-    }
-
-    /// Fills `operations`, and says how many send slots they take.
-    async fn prepare(&mut self, operations: &mut Few<Operation>) -> Result<u32> {
-        let (connection, limits) = (self.connection, &self.connection.0.link.limits);
-        let mut fences = Fences::new(connection.device().0.info().transport);
-        let mut requests = 0;
-        for (index, step) in self.steps.iter_mut().enumerate() {
-            let prepared = async {
-                let opcode = step.opcode.clone()?;
-                let fenced = fences.next(Verb::of(&opcode))?;
-                let mut operation = connection.prepare(opcode, &mut step.payload).await?;
-                operation.flags.set(SendFlags::FENCE, fenced);
-                Ok::<_, Error>(operation)
-            };
-            let operation = prepared
-                .await
-                .map_err(|error| error.context(format_args!("operation {index}")))?;
-            requests += operation.request_count(limits);
-            operations.push(operation);
+    async fn execute(&mut self) -> Result<(), Failure> {
+        if let Some((error, _)) = &self.refusal {
+            return Err(error.clone().into());
         }
-        u32::try_from(requests).ok().filter(|&requests| requests <= limits.depth).ok_or_else(|| {
-            let message = format!(
-                "it takes {requests} requests, and the send queue holds {}: shorten it, or raise \
-                 `Options::send_queue_depth`",
-                limits.depth
-            );
-            Error::new(ErrorKind::TooLong, message)
-        })
+        let how = Submission::Batch(self.request_count()?);
+        self.connection.run(&mut self.steps, how).await
     }
 
-    fn settle(
-        &mut self,
-        finished: impl IntoIterator<Item = Finished>,
-    ) -> Few<Result<u64, Outcome>> {
-        let settle = |(step, Finished { result, payload }): (&mut Step, Finished)| {
-            restore(&mut step.payload, payload, result.is_ok());
-            result
-        };
-        self.steps.iter_mut().zip(finished).map(settle).collect()
+    /// How many send slots it takes, if the send queue has that many.
+    fn request_count(&self) -> Result<u32> {
+        let limits = &self.connection.0.link.limits;
+        let counts = self
+            .steps
+            .iter()
+            .map(|step| step.operation.request_count(limits));
+        let requests: usize = counts.sum();
+        if requests <= limits.depth as usize {
+            return Ok(requests as u32);
+        }
+        let message = format!(
+            "it takes {requests} requests, and the send queue holds {}: shorten it, or raise \
+             `Options::send_queue_depth`",
+            limits.depth
+        );
+        Err(Error::new(ErrorKind::TooLong, message))
     }
 }
 
-impl Step {
-    fn is_atomic(&self) -> bool {
-        matches!(self.payload, Payload::None)
-            && self
-                .opcode
-                .as_ref()
-                .map_or(true, |opcode| Verb::of(opcode) == Verb::Atomic)
+impl fmt::Debug for Batch<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let verbs = self
+            .steps
+            .iter()
+            .map(|step| Verb::of(&step.operation.opcode));
+        f.debug_struct("Batch")
+            .field("connection", self.connection)
+            .field("operations", &verbs.collect::<Vec<_>>())
+            .field("mistake", &self.refusal.as_ref().map(|(error, _)| error))
+            .finish()
     }
 }
 
 impl Output {
-    fn new((step, prior): (Step, u64)) -> Self {
-        match step.opcode {
-            Ok(Opcode::FetchAdd { .. }) => Self::Prior(prior),
-            Ok(Opcode::CompareSwap { expected, .. }) => Self::Exchanged(exchanged(prior, expected)),
-            _ => Self::Buffer(step.payload.into_one()),
+    /// Takes the result out of `step`.
+    fn take(step: &mut Step) -> Self {
+        match step.operation.opcode {
+            Opcode::FetchAdd { .. } => Self::Prior(step.prior),
+            Opcode::CompareSwap { expected, .. } => {
+                Self::Exchanged(exchanged(step.prior, expected))
+            }
+            _ => Self::Buffer(step.take_payload().into_one()),
         }
     }
 }

@@ -2,11 +2,12 @@
 
 use std::{fmt, iter, mem};
 
+use futures::future::{join, join_all};
 use tokio_rdma_device::Opcode;
 
 use super::atomic::exchanged;
 use super::{Output, RemoteAtomicU64, RemoteRegion};
-use crate::api::connection::{Connection, Failure, restore};
+use crate::api::connection::{Connection, Failure, Route, Source, Step, Submission};
 use crate::base::error::{Error, Result};
 use crate::memory::{Buffer, BufferError, Payload};
 use crate::queue::{Finished, Operation};
@@ -36,7 +37,7 @@ use crate::queue::{Finished, Operation};
 #[must_use = "a pipeline does nothing until it is run"]
 pub struct Pipeline<'a> {
     connection: &'a Connection,
-    /// One for each operation. It is `None` for a mistake, and for a READ until that is prepared.
+    /// One for each operation. It is `None` for a mistake, and for a READ unless that is found ready.
     opcodes: Vec<Option<Opcode>>,
     /// The operations that are not plain atomics.
     others: Vec<Other>,
@@ -135,19 +136,28 @@ impl<'a> Pipeline<'a> {
     pub async fn run(&mut self) -> Vec<Result<Output, BufferError>> {
         let connection = self.connection;
         let mut opcodes = mem::take(&mut self.opcodes);
-        let (mut reads, mut targets, mut failures) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut reads, mut unready, mut failures) = (Vec::new(), Vec::new(), Vec::new());
         for Other {
             position,
             opcode,
             mut payload,
         } in mem::take(&mut self.others)
         {
-            match async { connection.prepare(opcode?, &mut payload).await }.await {
-                Ok(read) => {
-                    opcodes[position] = Some(read.opcode);
-                    reads.push(read);
-                    targets.push(payload);
+            let route = |opcode| connection.route(opcode, payload.size(), Source::Buffers(1));
+            match opcode.and_then(|opcode| Ok((opcode, route(opcode)?))) {
+                Ok((opcode, Route::InPlace)) if payload.find_keys(&connection.0.link.pd) => {
+                    opcodes[position] = Some(opcode);
+                    reads.push(Operation {
+                        payload,
+                        ..Operation::bare(opcode)
+                    });
                 }
+                // One that needs a registration or a bounce buffer runs beside the others.
+                Ok((opcode, route)) => unready.push(async move {
+                    let mut step = [Step::new(opcode, route, payload)];
+                    let result = connection.run(&mut step, Submission::Single).await;
+                    (position, result, step[0].take_payload())
+                }),
                 Err(cause) => failures.push((position, Failure::Refused(cause), payload)),
             }
         }
@@ -175,25 +185,21 @@ impl<'a> Pipeline<'a> {
                 }
             });
         };
-        connection
-            .0
-            .link
-            .queue
-            .execute_each(operations, collect)
-            .await;
+        let ready = connection.0.link.queue.execute_each(operations, collect);
+        let ((), mut ended) = join(ready, join_all(unready)).await;
         results.resize_with(opcodes.len(), placeholder);
 
-        let mut targets = targets.into_iter();
-        for (position, finished) in unusual {
-            let is_read = matches!(opcodes[position], Some(Opcode::Read { .. }));
-            let mut payload = is_read
-                .then(|| targets.next())
-                .flatten()
-                .unwrap_or_default();
-            restore(&mut payload, finished.payload, finished.result.is_ok());
-            match finished.result {
-                Ok(_) => results[position] = Ok(Output::Buffer(payload.into_one())),
-                Err(outcome) => failures.push((position, Failure::Ended(outcome), payload)),
+        ended.extend(
+            unusual
+                .into_iter()
+                .map(|(position, Finished { result, payload })| {
+                    (position, result.map(drop).map_err(Failure::Ended), payload)
+                }),
+        );
+        for (position, result, payload) in ended {
+            match result {
+                Ok(()) => results[position] = Ok(Output::Buffer(payload.into_one())),
+                Err(failure) => failures.push((position, failure, payload)),
             }
         }
         for (position, failure, payload) in failures {

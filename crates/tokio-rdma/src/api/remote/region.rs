@@ -1,5 +1,6 @@
 //! A stretch of another host's memory.
 
+use std::fmt;
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 
@@ -14,6 +15,9 @@ use crate::memory::{Access, Buffer, BufferError, Descriptor, check_bounds, check
 ///
 /// Bounds and rights are checked here before anything is posted, so a mistake never costs the
 /// connection. A transfer beyond the device's largest message is split.
+///
+/// The methods that take a slice copy it through registered memory of the library's. That is
+/// limited, so in a burst they wait for it, first come, first served.
 ///
 /// READs and WRITEs are not atomic: with others at work on the same bytes, any mix can result.
 ///
@@ -30,7 +34,7 @@ use crate::memory::{Access, Buffer, BufferError, Descriptor, check_bounds, check
 ///
 /// Dropping the future of any method is safe. A transfer that has not been posted yet is withdrawn;
 /// one that has runs to its end. Its buffers are released once the device has finished with them.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct RemoteRegion {
     pub(super) connection: Connection,
     /// Validated, so no address inside it overflows.
@@ -144,12 +148,10 @@ impl RemoteRegion {
     /// fails, `out` is unchanged.
     pub async fn read_slice(&self, offset: usize, out: &mut [u8]) -> Result<()> {
         let opcode = self.read_opcode(offset, out.len());
-        out.copy_from_slice(
-            &self
-                .connection
-                .transfer_pooled("read", opcode, out.len(), |_| {})
-                .await?,
-        );
+        let reading = self
+            .connection
+            .transfer_slice("read", opcode, out.len(), |_| {});
+        reading.await?.copy_to(&mut [out]);
         Ok(())
     }
 
@@ -196,7 +198,7 @@ impl RemoteRegion {
         let opcode = self.write_opcode(offset, data.len(), None);
         let fill = |buffer: &mut [u8]| buffer.copy_from_slice(data);
         self.connection
-            .transfer_pooled("write", opcode, data.len(), fill)
+            .transfer_slice("write", opcode, data.len(), fill)
             .await
             .map(drop)
     }
@@ -227,6 +229,15 @@ impl RemoteRegion {
             addr: self.descriptor.addr() + offset as u64,
             rkey: self.descriptor.rkey(),
         })
+    }
+}
+
+impl fmt::Debug for RemoteRegion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RemoteRegion")
+            .field("connection", &self.connection)
+            .field("descriptor", &self.descriptor)
+            .finish()
     }
 }
 
