@@ -18,6 +18,7 @@
 //! 4. a lane, and never two at once; or a buffer pool, and then that memory's registrations
 //! 5. the inbox of a worker's driver
 //! 6. the inbox of the main driver
+//! 7. the shard's sweeper
 //!
 //! Against this order there is only `try_lock`. No code of the user's runs under these locks, except
 //! the `clone` of a waker: waking and dropping go through [`Deferred`].

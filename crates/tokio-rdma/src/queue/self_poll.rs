@@ -9,7 +9,9 @@ use std::hint;
 use std::pin::pin;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::{Context, Poll, ready};
-use std::time::{Duration, Instant};
+use std::time::Duration;
+#[cfg(not(all(test, tokio_rdma_loom)))]
+use std::time::Instant;
 
 use tokio::task::{coop, yield_now};
 
@@ -26,31 +28,36 @@ const SLICE: Duration = Duration::from_micros(20);
 /// a system call to rouse one of them at each yield.
 const PARALLEL_SLICE: Duration = Duration::from_micros(38);
 /// How many polls come between two looks at the clock.
-const POLLS: u32 = 32;
+const POLLS: u32 = if cfg!(tokio_rdma_loom) { 1 } else { 32 };
 /// How many operations in a row must have been alone before callers poll for themselves again.
 const LONE_STREAK: u8 = 4;
 
 /// What the queues remember of a thread.
-struct Thread {
+pub(super) struct Thread {
     /// How many operations it has submitted, to any queue.
     submitted: Cell<u32>,
     /// How many more operations have to be alone.
-    streak_to_go: Cell<u8>,
+    pub(super) streak_to_go: Cell<u8>,
     /// When a caller last came back from a yield.
     slice_began: Cell<Option<Instant>>,
-    number: Cell<Option<usize>>,
+    pub(super) number: Cell<Option<usize>>,
 }
 
-thread_local! {
-    static THREAD: Thread = const {
-        Thread {
+impl Thread {
+    pub(super) const fn new() -> Self {
+        Self {
             submitted: Cell::new(0),
             streak_to_go: Cell::new(0),
             slice_began: Cell::new(None),
             number: Cell::new(None),
         }
-    };
+    }
 }
+
+#[cfg(not(all(test, tokio_rdma_loom)))]
+thread_local!(static THREAD: Thread = const { Thread::new() });
+#[cfg(all(test, tokio_rdma_loom))]
+use super::model::{Instant, THREAD};
 
 /// A number that tells this thread from others, and picks its lanes.
 #[inline(always)]

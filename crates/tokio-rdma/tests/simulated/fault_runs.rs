@@ -3,139 +3,20 @@
 //! `TOKIO_RDMA_SEEDS=100000` runs more seeds, and `TOKIO_RDMA_SEEDS=42..43` replays one.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use fastrand::Rng;
 use futures::future::try_join_all;
-use tokio::task::yield_now;
 use tokio::time::sleep;
 use tokio_rdma::testing::{Host, Network, Profile};
-use tokio_rdma::{Access, Connection, Options, Outcome, RemoteAtomicU64, Result, SharedRegion};
-use tokio_rdma_device::{Opcode, Status};
+use tokio_rdma::{Access, Connection, Options, Outcome, Result, SharedRegion};
+use tokio_rdma_device::Status;
 
-use crate::history::{Ending, History, Record, Set};
+use crate::history::workload::{Kind, Plan, dawdle};
+use crate::history::{Ending, History};
 use crate::support::*;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Kind {
-    Add,
-    Sub,
-    Load,
-    Exchange,
-    Update,
-    Batch,
-}
-
-/// How the word's value and the set of applied operations translate.
-#[derive(Clone, Copy)]
-struct Code {
-    /// Random, so that values wrap around.
-    base: u64,
-    /// The operations that subtract. Their bits start as ones.
-    subtracting: Set,
-}
-
-impl Code {
-    fn initial(self) -> u64 {
-        self.base.wrapping_add(self.subtracting)
-    }
-
-    fn applied(self, value: u64) -> Set {
-        value.wrapping_sub(self.base) ^ self.subtracting
-    }
-
-    /// The operations that a request carries.
-    fn carried(self, request: Opcode) -> Set {
-        match request {
-            Opcode::FetchAdd { addend, .. } => self.applied(self.initial().wrapping_add(addend)),
-            Opcode::CompareSwap { expected, new, .. } => new.wrapping_sub(expected),
-            _ => 0,
-        }
-    }
-}
-
-/// Lets a random number of scheduler turns pass, and now and then some time.
-async fn dawdle(rng: &mut Rng) {
-    for _ in 0..rng.u8(..16) >> rng.u8(..5) {
-        yield_now().await;
-    }
-    if rng.u8(..8) == 0 {
-        sleep(MILLISECOND * (rng.u32(..2048) >> rng.u8(..12))).await;
-    }
-}
-
-/// Gives the prior value, and whether the operation changed it.
-async fn perform(word: &RemoteAtomicU64, kind: Kind, bit: u64, guess: u64) -> Result<(u64, bool)> {
-    let changed = |result: Result<u64, u64>| (result.unwrap_or_else(|prior| prior), result.is_ok());
-    Ok(match kind {
-        Kind::Add => (word.fetch_add(bit).await?, true),
-        Kind::Sub => (word.fetch_sub(bit).await?, true),
-        Kind::Load => (word.load().await?, false),
-        Kind::Exchange => changed(
-            word.compare_exchange(guess, guess.wrapping_add(bit))
-                .await?,
-        ),
-        Kind::Update => changed(word.fetch_update(|old| Some(old.wrapping_add(bit))).await?),
-        Kind::Batch => {
-            let outputs = word.connection().batch().fetch_add(word, bit).run().await?;
-            (outputs[0].prior().unwrap(), true)
-        }
-    })
-}
-
-/// One task's operations, one after another.
-async fn work(
-    word: RemoteAtomicU64,
-    plan: Vec<(u64, Kind)>,
-    code: Code,
-    clock: Arc<AtomicU64>,
-    mut rng: Rng,
-) -> Vec<Record> {
-    let (mut records, mut guess) = (Vec::new(), code.initial());
-    for (bit, kind) in plan {
-        if rng.bool() {
-            dawdle(&mut rng).await;
-        }
-        let (called, was_closed) = (
-            clock.fetch_add(1, Ordering::Relaxed),
-            word.connection().is_closed(),
-        );
-        let impatient = rng.u8(..6) == 0;
-        let result = tokio::select! {
-            biased;
-            result = perform(&word, kind, bit, guess) => Some(result),
-            () = dawdle(&mut rng), if impatient => None,
-        };
-        let ending = match result {
-            Some(Ok((prior, applied))) => {
-                assert!(kind != Kind::Exchange || applied == (prior == guess));
-                guess = prior;
-                Ending::Saw {
-                    prior: code.applied(prior),
-                    applied,
-                }
-            }
-            Some(Err(error)) => {
-                assert!(error.to_string().contains(&error.outcome().to_string()));
-                assert!(
-                    !was_closed || error.outcome() == Outcome::NotApplied,
-                    "{error}"
-                );
-                Ending::Failed(error.outcome())
-            }
-            None => Ending::Dropped,
-        };
-        let span = (called, clock.fetch_add(1, Ordering::Relaxed));
-        records.push(Record {
-            bit,
-            span,
-            ending,
-            posted: None,
-        });
-    }
-    records
-}
+/// In milliseconds. It is long enough for timeouts to pass.
+const LONGEST_PAUSE: u32 = 2048;
 
 /// All that faults can hit. The first host is the server.
 struct Scene {
@@ -177,27 +58,9 @@ impl Scene {
 
 /// Gives the history of one run, and how many adds were combined in it.
 async fn run(seed: u64) -> Result<(History, u64)> {
-    const KINDS: [Kind; 9] = {
-        use Kind::*;
-        [Add, Add, Add, Sub, Sub, Load, Exchange, Update, Batch]
-    };
     let mut rng = Rng::with_seed(seed);
-    let kinds: Vec<_> = (0..rng.usize(8..=64))
-        .map(|_| rng.choice(KINDS).unwrap())
-        .collect();
-    let plan = kinds
-        .iter()
-        .enumerate()
-        .map(|(number, &kind)| (1u64 << number, kind));
-    let subtracting = plan
-        .clone()
-        .filter(|&(_, kind)| kind == Kind::Sub)
-        .map(|(bit, _)| bit)
-        .sum();
-    let code = Code {
-        base: rng.u64(..),
-        subtracting,
-    };
+    let plan = Plan::new(&mut rng, LONGEST_PAUSE);
+    let code = plan.code;
 
     let network = Network::new(seed);
     let mut new_host = || {
@@ -233,21 +96,11 @@ async fn run(seed: u64) -> Result<(History, u64)> {
         words.push(region.atomic_u64(0).await?);
     }
 
-    let (clock, task_count) = (Arc::default(), rng.usize(1..=16));
-    let spawn = |task: usize| {
-        let (word, plan) = (
-            words[task % words.len()].clone(),
-            plan.clone().skip(task).step_by(task_count),
-        );
-        tokio::spawn(work(
-            word,
-            plan.collect(),
-            code,
-            Arc::clone(&clock),
-            rng.fork(),
-        ))
-    };
-    let tasks: Vec<_> = (0..task_count).map(spawn).collect();
+    let tasks: Vec<_> = plan
+        .tasks(&words, &mut rng)
+        .into_iter()
+        .map(tokio::spawn)
+        .collect();
     let scene = Scene {
         network,
         hosts: hosts.clone(),
@@ -255,7 +108,7 @@ async fn run(seed: u64) -> Result<(History, u64)> {
         region,
     };
     for _ in 0..rng.u8(..4) {
-        dawdle(&mut rng).await;
+        dawdle(&mut rng, LONGEST_PAUSE).await;
         scene.strike(&mut rng).await;
     }
     let mut records = try_join_all(tasks).await.unwrap().concat();
@@ -282,7 +135,7 @@ async fn run(seed: u64) -> Result<(History, u64)> {
     let posted = requests.fold(0, |set, request| set | code.carried(request));
     for record in &mut records {
         let was_posted = posted & record.bit != 0;
-        record.posted = match kinds[record.bit.ilog2() as usize] {
+        record.posted = match plan.kinds[record.bit.ilog2() as usize] {
             Kind::Load => None,
             // An update may have posted tries that lost, and changed nothing.
             Kind::Update if was_posted => None,

@@ -2,6 +2,11 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+#[path = "../history/mod.rs"]
+mod history;
+#[path = "../common/polling.rs"]
+#[allow(dead_code, reason = "this suite has no plain threads")]
+mod polling;
 mod support;
 
 mod callers;
@@ -18,3 +23,5 @@ mod ordering;
 mod posting;
 mod profiles;
 mod protection;
+mod updates;
+mod waking;

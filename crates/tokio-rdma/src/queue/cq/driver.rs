@@ -4,15 +4,12 @@
 //! a runtime with several workers, each thread that submits atomics also gets a driver for its own
 //! lanes. That driver is woken from the thread and wakes the thread's tasks, so Tokio tends to keep
 //! them all on one worker. Nothing depends on that but speed.
-//!
-//! A driver can be stuck behind a task that blocks its worker. So while drivers of workers are awake,
-//! one driver *sweeps* every millisecond: it does the jobs of those that have not taken a turn.
 
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tokio::task::{coop, yield_now};
 use tokio::time::{Sleep, sleep};
@@ -59,7 +56,6 @@ pub(in crate::queue) struct Driver {
     self_polls: u32,
     deferred: Deferred,
     timer: Option<Pin<Box<Sleep>>>,
-    next_sweep: Instant,
 }
 
 impl Driver {
@@ -72,7 +68,6 @@ impl Driver {
             self_polls: 0,
             deferred: Deferred::default(),
             timer: None,
-            next_sweep: Instant::now(),
         }
     }
 
@@ -83,21 +78,16 @@ impl Driver {
         }
         loop {
             let turn = self.turn();
-            let Status {
-                expecting,
-                is_covered,
-                ..
-            } = turn.status;
-            if turn.status.has_ended {
+            let status = turn.status;
+            if status.has_ended {
                 return;
             }
             if turn.has_worked {
                 spin.restart();
             }
-            let is_polled_by_others = is_covered || self.self_polls >= SELF_POLLS_FOR_A_NAP;
-            let should_poll = match expecting {
+            let should_poll = match status.expecting {
                 Expecting::Nothing => false,
-                Expecting::Messages => !is_polled_by_others,
+                Expecting::Messages => !status.is_covered && !self.may_nap(status),
                 Expecting::Replies => true,
             };
             if turn.is_unfinished || spin.follows(turn.woken) {
@@ -106,27 +96,43 @@ impl Driver {
                 if turn.has_completed || !spin.stays_on_cpu() {
                     yield_now().await;
                 }
-            } else if turn.was_contended && !is_covered {
+            } else if turn.was_contended && !status.is_covered {
                 yield_now().await;
-            } else if self.worker.is_some() {
-                self.sleep_as_worker(expecting == Expecting::Replies, &mut spin)
-                    .await;
-            } else {
-                let needs_events = expecting != Expecting::Nothing || turn.status.is_relied_on;
-                let is_nap = is_covered
-                    || (expecting == Expecting::Messages
-                        && is_polled_by_others
-                        && !turn.status.is_relied_on);
-                // Arming covers only later entries, so another turn has to come before the sleep.
-                if needs_events && !is_nap && !self.is_armed {
-                    self.arm();
-                } else if poll_fn(|cx| self.poll_wake(is_nap, cx)).await == Waking::News {
-                    // What callers did before the news is no reason to nap after it.
-                    self.shard.take_self_polls();
-                    spin.restart();
-                }
+            } else if self.sleep(status).await == Waking::News {
+                spin.restart();
             }
         }
+    }
+
+    fn may_nap(&self, status: Status) -> bool {
+        self.self_polls >= SELF_POLLS_FOR_A_NAP
+            && status.expecting == Expecting::Messages
+            && !status.is_relied_on
+    }
+
+    /// Sleeps, once it is sure that somebody will see the completions that are expected.
+    async fn sleep(&mut self, status: Status) -> Waking {
+        if self.worker.is_some() {
+            let is_waiting = status.expecting == Expecting::Replies;
+            self.shard.inbox(None).worker_sleeps(is_waiting);
+            let waking = poll_fn(|cx| self.poll_wake(false, cx)).await;
+            self.shard.inbox(None).worker_woke(is_waiting);
+            return waking;
+        }
+        let is_nap = self.may_nap(status) && !status.is_covered;
+        let expects_any = status.expecting != Expecting::Nothing || status.is_relied_on;
+        if expects_any && !(is_nap || status.is_covered || self.is_armed) {
+            // Arming covers only later entries, so another turn has to come before the sleep.
+            self.arm();
+            return Waking::Routine;
+        }
+        let waking = poll_fn(|cx| self.poll_wake(is_nap, cx)).await;
+        self.self_polls = 0;
+        if waking == Waking::News {
+            // What callers did before the news is no reason to nap after it.
+            self.shard.take_self_polls();
+        }
+        waking
     }
 
     fn inbox(&self) -> MutexGuard<'_, Inbox> {
@@ -149,9 +155,6 @@ impl Driver {
             woken += self.wake_tasks();
             status = self.inbox().read();
         }
-        if self.worker.is_some() || status.is_covered {
-            self.sweep();
-        }
         Turn {
             status,
             has_worked: polled.count > 0 || has_jobs,
@@ -168,15 +171,6 @@ impl Driver {
         woken
     }
 
-    fn sweep(&mut self) {
-        let now = Instant::now();
-        if now >= self.next_sweep && cfg!(not(tokio_rdma_loom)) {
-            self.next_sweep = now + TICK;
-            self.shard.sweep_if_due(now, &mut self.deferred);
-            self.deferred.run();
-        }
-    }
-
     fn arm(&mut self) {
         match self
             .completions
@@ -190,35 +184,16 @@ impl Driver {
         }
     }
 
-    /// Sleeps until there is news. The main driver will hear of the replies that this one
-    /// `is_waiting` for, but it may be stuck on a blocked worker, so this one also looks each tick.
-    async fn sleep_as_worker(&mut self, is_waiting: bool, spin: &mut Spin) {
-        self.shard.inbox(None).worker_sleeps(is_waiting);
-        while poll_fn(|cx| self.poll_wake(is_waiting, cx)).await == Waking::Tick {
-            let turn = self.turn();
-            if turn.has_worked
-                || turn.is_unfinished
-                || turn.status.has_ended
-                || turn.status.expecting != Expecting::Replies
-            {
-                break;
-            }
-        }
-        self.shard.inbox(None).worker_woke(is_waiting);
-        spin.restart();
-    }
-
     /// Waits for a notification from the device or news from a queue, and in a nap for the next tick.
     fn poll_wake(&mut self, is_nap: bool, cx: &mut Context<'_>) -> Poll<Waking> {
         // Other threads can keep this task busy for ever, so each wake-up costs some of its budget.
         let budget = ready!(coop::poll_proceed(cx));
-        self.self_polls = 0;
         let waking = if self.poll_notification(cx).is_ready()
             || self.inbox().poll_news(is_nap, cx).is_ready()
         {
             Waking::News
         } else if is_nap && self.poll_tick(cx).is_ready() {
-            Waking::Tick
+            Waking::Routine
         } else {
             return Poll::Pending;
         };
@@ -239,11 +214,7 @@ impl Driver {
         Poll::Ready(())
     }
 
-    /// Under loom there are no ticks and no sweeps, which shows that no wake-up relies on them.
     fn poll_tick(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        if cfg!(tokio_rdma_loom) {
-            return Poll::Pending;
-        }
         let timer = self.timer.get_or_insert_with(|| Box::pin(sleep(TICK)));
         ready!(timer.as_mut().poll(cx));
         timer.as_mut().reset(tokio::time::Instant::now() + TICK);
@@ -255,7 +226,8 @@ impl Driver {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Waking {
     News,
-    Tick,
+    /// Nothing has happened, but it is time for a turn.
+    Routine,
 }
 
 impl Drop for Driver {

@@ -2,9 +2,10 @@
 
 use std::collections::VecDeque;
 use std::mem;
-use std::sync::Weak;
+use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Waker};
 
+use super::sweeper::Sweeper;
 use crate::queue::Queue;
 use crate::queue::send::LaneId;
 
@@ -37,6 +38,9 @@ pub(in crate::queue) struct Inbox {
     has_news: bool,
     /// The driver's waker, while it sleeps.
     sleeper: Option<Waker>,
+    /// Where there are several workers, this is told whether the driver is active: running or woken.
+    sweeper: Option<Arc<Sweeper>>,
+    is_active: bool,
     /// The driver has taken a turn since the last sweep.
     has_turned: bool,
     /// The shard has failed, so polling is of no more use.
@@ -51,7 +55,7 @@ pub(in crate::queue) struct Inbox {
     workers_awake: usize,
     /// How many of them sleep while they expect replies, and rely on this one to hear of those.
     workers_waiting: usize,
-    /// The driver sleeps with a timer, and has left the completion queue to others.
+    /// The driver has left the completion queue to callers that poll for themselves, for a tick.
     is_napping: bool,
 }
 
@@ -68,6 +72,25 @@ pub(super) struct Status {
 }
 
 impl Inbox {
+    pub(super) fn new(sweeper: Option<Arc<Sweeper>>) -> Self {
+        Self {
+            sweeper,
+            ..Self::default()
+        }
+    }
+
+    #[inline]
+    fn set_active(&mut self, is_active: bool) {
+        if let Some(sweeper) = &self.sweeper
+            && mem::replace(&mut self.is_active, is_active) != is_active
+        {
+            match is_active {
+                true => sweeper.driver_is_active(),
+                false => sweeper.driver_sleeps(),
+            }
+        }
+    }
+
     pub(in crate::queue) fn add_job(&mut self, queue: Weak<Queue>, job: Job) {
         self.jobs.push_back((queue, job));
         self.alert();
@@ -112,8 +135,9 @@ impl Inbox {
 
     /// The driver is a task of the library's, so waking it is safe under any lock.
     #[inline]
-    fn alert(&mut self) {
+    pub(super) fn alert(&mut self) {
         self.has_news = true;
+        self.set_active(true);
         if let Some(driver) = self.sleeper.take() {
             driver.wake();
         }
@@ -130,6 +154,7 @@ impl Inbox {
     /// Only the driver calls this. Whatever arrives afterwards ends its next sleep.
     pub(super) fn read(&mut self) -> Status {
         (self.has_news, self.has_turned, self.is_napping) = (false, true, false);
+        self.set_active(true);
         Status {
             expecting: match (self.busy_lanes, self.receivers) {
                 _ if self.has_failed => Expecting::Nothing,
@@ -144,9 +169,9 @@ impl Inbox {
         }
     }
 
-    /// Whether the driver has taken no turn since the last call, although it has work.
+    /// Whether the driver has taken no turn since the last call, although it is active.
     pub(super) fn is_neglected(&mut self) -> bool {
-        !mem::take(&mut self.has_turned) && (self.busy_lanes > 0 || !self.jobs.is_empty())
+        !mem::take(&mut self.has_turned) && self.is_active
     }
 
     pub(super) fn poll_news(&mut self, is_nap: bool, cx: &mut Context<'_>) -> Poll<()> {
@@ -154,17 +179,15 @@ impl Inbox {
             return Poll::Ready(());
         }
         self.is_napping = is_nap;
+        self.set_active(false);
         self.sleeper = Some(cx.waker().clone());
         Poll::Pending
     }
 
-    /// The driver of a worker has woken. The main driver has to sweep for as long as it is awake.
+    /// The driver of a worker has woken.
     pub(super) fn worker_woke(&mut self, was_waiting: bool) {
         self.workers_awake += 1;
         self.workers_waiting -= usize::from(was_waiting);
-        if self.workers_awake == 1 && !self.is_napping {
-            self.alert();
-        }
     }
 
     /// The driver of a worker goes to sleep. The last one hands the completion queue back.

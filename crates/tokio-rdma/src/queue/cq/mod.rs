@@ -6,4 +6,5 @@ pub(super) mod polling;
 pub(super) mod shard;
 pub(super) mod shards;
 pub(super) mod spin;
+mod sweeper;
 pub(super) mod wr_id;

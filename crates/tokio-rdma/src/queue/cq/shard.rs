@@ -2,15 +2,15 @@
 
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
 use std::{fmt, mem};
 
 use futures::future::BoxFuture;
 use tokio_rdma_device::{Completion, CompletionQueue, Engine};
 
-use super::driver::{Driver, TICK};
+use super::driver::Driver;
 use super::inbox::{Inbox, Job};
 use super::polling::Polling;
+use super::sweeper::Sweeper;
 use super::wr_id::{QueueId, WrId};
 use crate::base::error::{Error, explain};
 use crate::memory::Pools;
@@ -61,7 +61,8 @@ pub(crate) struct Shard {
     /// How many operations callers have polled for themselves, since the main driver last looked.
     self_polls: Padded<AtomicU32>,
     admission: Mutex<Admission>,
-    next_sweep: Mutex<Instant>,
+    /// It is there if workers have drivers.
+    sweeper: Option<Arc<Sweeper>>,
     /// Buffers for the shard's connections, so that those of two shards share no lock.
     pub(crate) pools: Pools,
 }
@@ -88,7 +89,7 @@ impl Shard {
     /// A queue's index has 16 bits, and each queue reserves at least one entry.
     pub(super) const MAX_CAPACITY: u32 = 1 << 16;
 
-    /// The caller must [spawn](Self::spawn_driver) its main driver.
+    /// The caller must [start](Self::start) it.
     pub(in crate::queue) fn new(
         completions: Arc<dyn CompletionQueue>,
         capacity: u32,
@@ -98,6 +99,7 @@ impl Shard {
     ) -> Arc<Self> {
         let has_workers = executor.is_parallel && polling != Polling::Events;
         let workers = if has_workers { LaneId::WORKERS } else { 0 };
+        let sweeper = has_workers.then(Arc::default);
         Arc::new(Self {
             polling,
             engine,
@@ -109,11 +111,11 @@ impl Shard {
                 vacant: Vec::new(),
                 polled: [Completion::default(); POLL_BATCH],
             })),
-            main_inbox: Padded::default(),
+            main_inbox: Padded(Mutex::new(Inbox::new(sweeper.clone()))),
             worker_inboxes: (0..workers).map(|_| OnceLock::new()).collect(),
             self_polls: Padded::default(),
             admission: Mutex::default(),
-            next_sweep: Mutex::new(Instant::now()),
+            sweeper,
             pools: Pools::private(),
         })
     }
@@ -123,7 +125,16 @@ impl Shard {
         (self.executor.spawn)(Box::pin(task));
     }
 
-    pub(in crate::queue) fn spawn_driver(self: &Arc<Self>, worker: Option<usize>) {
+    /// Spawns its main driver and its sweeper.
+    pub(in crate::queue) fn start(self: &Arc<Self>) {
+        self.spawn_driver(None);
+        // Loom has no timers, which shows that no wake-up relies on them.
+        if let Some(sweeper) = self.sweeper.clone().filter(|_| cfg!(not(tokio_rdma_loom))) {
+            self.spawn(sweeper.run(Arc::clone(self)));
+        }
+    }
+
+    fn spawn_driver(self: &Arc<Self>, worker: Option<usize>) {
         self.spawn(Driver::new(Arc::clone(self), worker).run());
     }
 
@@ -143,7 +154,10 @@ impl Shard {
 
     /// Makes sure that `worker` has an inbox and a driver. The caller must hold no lock.
     pub(in crate::queue) fn add_worker(self: &Arc<Self>, worker: usize) {
-        if self.worker_inboxes[worker].set(Box::default()).is_ok() {
+        let inbox = Padded(Mutex::new(Inbox::new(self.sweeper.clone())));
+        if self.worker_inboxes[worker].set(Box::new(inbox)).is_ok() {
+            // As on each later occasion, the sweeper is woken first.
+            self.inbox(Some(worker)).alert();
             self.spawn_driver(Some(worker));
             // If the shard has ended meanwhile, this inbox may have been too late to hear of it.
             if self.admission.lock().reserved == 0 {
@@ -316,17 +330,7 @@ impl Shard {
         }
     }
 
-    /// Sweeps, unless another driver has done so within the last tick.
-    pub(super) fn sweep_if_due(&self, now: Instant, deferred: &mut Deferred) {
-        let mut next_sweep = self.next_sweep.lock();
-        if now >= *next_sweep {
-            *next_sweep = now + TICK;
-            drop(next_sweep);
-            self.sweep(deferred);
-        }
-    }
-
-    /// Stands in for each driver that has work and has taken no turn since the last sweep.
+    /// Stands in for each driver that is active and has taken no turn since the last sweep.
     pub(in crate::queue) fn sweep(&self, deferred: &mut Deferred) {
         for driver in self.drivers() {
             if self.inbox(driver).is_neglected() {
@@ -415,6 +419,7 @@ impl Drop for CqReservation {
             drop(admission);
             shard.cq.0.lock().completions = None;
             shard.drivers().for_each(|driver| shard.inbox(driver).end());
+            shard.sweeper.iter().for_each(|sweeper| sweeper.end());
         }
     }
 }

@@ -121,7 +121,7 @@ impl Shards {
                         vector,
                         "opened a completion queue"
                     );
-                    shard.spawn_driver(None);
+                    shard.start();
                     return Ok(reservation);
                 }
             }

@@ -54,6 +54,8 @@ impl Spin {
         match self.polling {
             // A simulated device moves only while the runtime has nothing else to do.
             _ if self.engine == Engine::Simulated => false,
+            // Loom needs runs that repeat, whatever the clock says.
+            _ if cfg!(tokio_rdma_loom) => false,
             Polling::Events => false,
             Polling::Busy => true,
             Polling::Adaptive => !self.has_expired,

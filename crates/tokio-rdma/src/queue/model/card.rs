@@ -26,7 +26,7 @@ pub(super) struct Card {
 
 #[derive(Debug, Default)]
 pub(super) struct State {
-    /// The one word that every add goes to.
+    /// The one word that every atomic goes to.
     pub(super) word: u64,
     /// How many requests it was ever given.
     pub(super) posted: usize,
@@ -72,11 +72,17 @@ impl Card {
         let Some((request, segment)) = state.requests.pop_front() else {
             return;
         };
-        if let (Opcode::FetchAdd { addend, .. }, Some(cell)) = (request.opcode, segment) {
+        let new = match request.opcode {
+            Opcode::FetchAdd { addend, .. } => Some(state.word + addend),
+            Opcode::CompareSwap { expected, new, .. } if expected == state.word => Some(new),
+            Opcode::CompareSwap { .. } => Some(state.word),
+            _ => None,
+        };
+        if let (Some(new), Some(cell)) = (new, segment) {
             let cell = std::ptr::with_exposed_provenance_mut(cell.addr as usize);
             // SAFETY: the post lent this aligned cell until the completion, which is yet to come.
             unsafe { AtomicU64::from_ptr(cell) }.store(state.word, Ordering::Release);
-            state.word += addend;
+            state.word = new;
         }
         if request.flags.contains(SendFlags::SIGNALED) {
             complete(

@@ -7,19 +7,49 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::Poll;
+use std::time::Duration;
 
-use ::futures::FutureExt;
-use ::futures::future::join;
+use futures::FutureExt;
+use futures::future::{BoxFuture, join};
 use loom::future::block_on;
 use loom::thread::{self, JoinHandle};
 use tokio_rdma_device::{Engine, Memory, Opcode, QueueSizes, Remote};
 
 use self::card::{Card, Pair};
-use super::cq::driver::Driver;
+use super::cq::shard::Executor;
+use super::self_poll::Thread;
 use super::*;
 use crate::base::error::{ErrorKind, explain};
 use crate::memory::Buffer;
+
+loom::thread_local!(pub(super) static THREAD: Thread = Thread::new());
+
+/// A clock by which any wait is long, so that a caller yields, polls once, and gives up.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Instant;
+
+impl Instant {
+    pub(super) fn now() -> Self {
+        Self
+    }
+
+    pub(super) fn elapsed(self) -> Duration {
+        Duration::MAX
+    }
+}
+
+impl std::ops::Sub for Instant {
+    type Output = Duration;
+
+    fn sub(self, _: Self) -> Duration {
+        Duration::MAX
+    }
+}
+
+/// Gives the calling thread of the model its lane.
+fn work_as(worker: usize) {
+    THREAD.with(|thread| thread.number.set(Some(worker)));
+}
 
 /// Bugs that need more preemptions than this are rare, and each one more takes ten times as long.
 const PREEMPTIONS: usize = 2;
@@ -28,13 +58,55 @@ struct Rig {
     card: Arc<Card>,
     queue: Arc<Queue>,
     reservation: CqReservation,
-    driver: JoinHandle<()>,
+    /// A thread for each task that the shard has spawned.
+    tasks: Arc<std::sync::Mutex<Vec<JoinHandle<()>>>>,
 }
+
+/// Which paths a model takes.
+#[derive(Clone, Copy)]
+struct Setup {
+    engine: Engine,
+    /// Whether workers have lanes and drivers of their own.
+    is_parallel: bool,
+    /// The tasks after this many are never polled, as if their workers were blocked.
+    running_tasks: usize,
+}
+
+const PLAIN: Setup = Setup {
+    engine: Engine::Simulated,
+    is_parallel: false,
+    running_tasks: usize::MAX,
+};
+const LANES: Setup = Setup {
+    is_parallel: true,
+    ..PLAIN
+};
+const CALLERS_HELP: Setup = Setup {
+    engine: Engine::Hardware,
+    ..PLAIN
+};
 
 impl Rig {
     fn new(card: Card, depth: u32) -> Self {
+        Self::with(PLAIN, card, depth)
+    }
+
+    fn with(setup: Setup, card: Card, depth: u32) -> Self {
+        let tasks = Arc::new(std::sync::Mutex::new(Vec::new()));
+        let threads = Arc::clone(&tasks);
+        let run = move |task: BoxFuture<'static, ()>| {
+            if threads.lock().unwrap().len() >= setup.running_tasks {
+                return std::mem::forget(task);
+            }
+            let thread = spawn(|| block_on(task));
+            threads.lock().unwrap().push(thread);
+        };
+        let executor = Executor {
+            spawn: Box::new(run),
+            is_parallel: setup.is_parallel,
+        };
         let card = Arc::new(card);
-        let shard = Shard::new(card.clone(), 8);
+        let shard = Shard::new(card.clone(), 8, Polling::Adaptive, setup.engine, executor);
         let reservation = shard.reserve(depth + 1).unwrap();
         let sizes = QueueSizes {
             send: depth,
@@ -51,7 +123,6 @@ impl Rig {
             pair: Box::new(Pair(Arc::clone(&card), sizes)),
             limits: SendLimits {
                 depth,
-                fetches: u32::MAX,
                 piece,
                 inline: 0,
                 combine: true,
@@ -63,12 +134,13 @@ impl Rig {
             receive_depth: 1,
             supply: None,
         });
-        let driver = spawn(|| block_on(Driver::new(shard).run(Polling::Events, Engine::Simulated)));
+        queue.limit_fetches(u32::MAX);
+        shard.start();
         Self {
             card,
             queue,
             reservation,
-            driver,
+            tasks,
         }
     }
 
@@ -82,18 +154,21 @@ impl Rig {
 
     fn on_queue<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Queue) -> T + Send + 'static,
+        work: impl FnOnce(&Arc<Queue>) -> T + Send + 'static,
     ) -> JoinHandle<T> {
         let queue = Arc::clone(&self.queue);
         spawn(move || work(&queue))
     }
 
-    /// Tears the connection down, and checks that the driver then ends.
+    /// Tears the connection down, and checks that its tasks then end.
     fn end(self) {
         self.queue.stop(explain::closed());
         self.queue.tear_down(|destroyed| assert!(destroyed));
         drop(self.reservation);
-        self.driver.join().unwrap();
+        let threads = std::mem::take(&mut *self.tasks.lock().unwrap());
+        threads
+            .into_iter()
+            .for_each(|thread| thread.join().unwrap());
     }
 
     /// Ends a model that is not about teardown, without trying that in every order.
@@ -112,8 +187,12 @@ fn spawn<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> JoinHa
 }
 
 fn check(model: fn()) {
+    check_with(PREEMPTIONS, model);
+}
+
+fn check_with(preemptions: usize, model: fn()) {
     let mut builder = loom::model::Builder::new();
-    builder.preemption_bound.get_or_insert(PREEMPTIONS);
+    builder.preemption_bound.get_or_insert(preemptions);
     builder.check(move || spawn(model).join().unwrap());
 }
 
@@ -122,13 +201,8 @@ async fn add(queue: &Queue, addend: u64) -> Result<u64, Outcome> {
         remote: Remote::default(),
         addend,
     };
-    let mut ticket = queue.ticket();
-    poll_fn(|cx| match ticket.is_unused() {
-        true if ticket.submit_atomic(opcode, cx) => Poll::Pending,
-        true => Poll::Ready(Err(Outcome::NotApplied)),
-        false => ticket.poll_atomic(cx),
-    })
-    .await
+    let mut atomic = Atomic::new(queue);
+    poll_fn(|cx| atomic.poll(opcode, cx)).await
 }
 
 #[test]
@@ -262,7 +336,7 @@ fn a_reader_gets_the_message_and_then_the_cause() {
         };
         assert_eq!(recv(&rig.queue).unwrap().immediate(), Some(7));
         card.join().unwrap();
-        let reader = rig.on_queue(recv);
+        let reader = rig.on_queue(move |queue| recv(queue));
         rig.end();
         assert_eq!(
             reader.join().unwrap().unwrap_err().kind(),
@@ -285,5 +359,103 @@ fn the_supervisor_hears_when_a_closing_queue_has_drained() {
         assert_eq!(rig.card.state().word, 1);
         rig.dismiss();
         card.join().unwrap();
+    });
+}
+
+#[test]
+fn the_main_driver_hears_of_the_reply_for_which_a_workers_driver_sleeps() {
+    check(|| {
+        let rig = Rig::with(LANES, Card::default(), 1);
+        let card = rig.on_card(Card::work);
+        work_as(0);
+        assert_eq!(block_on(add(&rig.queue, 1)), Ok(0));
+        rig.dismiss();
+        card.join().unwrap();
+    });
+}
+
+#[test]
+fn two_lanes_take_turns_at_a_full_queue() {
+    check(|| {
+        let rig = Rig::with(LANES, Card::prompt(), 1);
+        let from = |worker, addend| {
+            let queue = &rig.queue;
+            async move {
+                work_as(worker);
+                add(queue, addend).await.unwrap()
+            }
+        };
+        assert_eq!(block_on(join(from(0, 1), from(1, 2))), (0, 1));
+        rig.dismiss();
+    });
+}
+
+#[test]
+fn a_sweep_serves_the_lane_of_a_driver_that_never_runs() {
+    check(|| {
+        let setup = Setup {
+            running_tasks: 1,
+            ..LANES
+        };
+        let rig = Rig::with(setup, Card::prompt(), 2);
+        work_as(0);
+        {
+            let mut both = pin!(join(add(&rig.queue, 1), add(&rig.queue, 2)));
+            assert!((&mut both).now_or_never().is_none());
+            for _ in 0..3 {
+                Deferred::around(|deferred| rig.queue.shard().sweep(deferred));
+            }
+            assert_eq!(both.now_or_never(), Some((Ok(0), Ok(1))));
+        }
+        rig.dismiss();
+    });
+}
+
+#[test]
+fn a_caller_that_polls_for_itself_gets_its_result_whoever_sees_it_first() {
+    check(|| {
+        let rig = Rig::with(CALLERS_HELP, Card::default(), 1);
+        // With a receive posted, the driver polls and arms the same completion queue.
+        rig.queue.post_receive(Buffer::default()).unwrap();
+        let card = rig.on_card(Card::work);
+        assert_eq!(block_on(add(&rig.queue, 1)), Ok(0));
+        rig.dismiss();
+        card.join().unwrap();
+    });
+}
+
+#[test]
+fn a_caller_that_is_parked_while_it_polls_for_itself_holds_up_neither_others_nor_a_close() {
+    check(|| {
+        let rig = Rig::with(CALLERS_HELP, Card::prompt(), 1);
+        {
+            let mut parked = pin!(add(&rig.queue, 1));
+            assert!((&mut parked).now_or_never().is_none());
+            assert_eq!(block_on(add(&rig.queue, 2)), Ok(1));
+            THREAD.with(|thread| thread.streak_to_go.set(0));
+            let mut parked = pin!(add(&rig.queue, 4));
+            assert!((&mut parked).now_or_never().is_none());
+            rig.queue.close();
+            let event = block_on(poll_fn(|cx| rig.queue.poll_event(true, false, cx)));
+            assert_eq!(event, QueueEvent::Drained);
+        }
+        rig.dismiss();
+    });
+}
+
+#[test]
+fn updates_of_two_threads_each_take_effect_once() {
+    fn increase(queue: &Arc<Queue>, addend: u64) -> u64 {
+        let mut update = Update::new(queue, Remote::default(), 0);
+        let updated = block_on(poll_fn(|cx| update.poll(&mut |n| Some(n + addend), cx)));
+        updated.unwrap().unwrap()
+    }
+    check_with(1, || {
+        let rig = Rig::new(Card::prompt(), 2);
+        let other = rig.on_queue(|queue| increase(queue, 2));
+        let priors = (increase(&rig.queue, 1), other.join().unwrap());
+        assert!(matches!(priors, (0, 1) | (2, 0)), "{priors:?}");
+        assert_eq!(rig.card.state().word, 3);
+        rig.dismiss();
     });
 }

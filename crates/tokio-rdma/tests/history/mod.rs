@@ -3,6 +3,8 @@
 //! Operation `n` adds or subtracts 2ⁿ, or changes nothing. So any value of the word spells out
 //! which operations have taken effect, and a history is checked without a search.
 
+pub mod workload;
+
 use tokio_rdma::Outcome;
 
 /// A set of operations, by their numbers.

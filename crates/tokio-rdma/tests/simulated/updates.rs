@@ -1,0 +1,186 @@
+//! Updates that combine, step by step, and the read-and-reset that needs no loop.
+
+use std::pin::Pin;
+
+use futures::future::try_join_all;
+use tokio::time::{sleep, timeout};
+use tokio_rdma::{Options, Outcome, RemoteAtomicU64, Result};
+
+use crate::polling::poll_once;
+use crate::support::*;
+
+type Pending<'a> = Pin<Box<dyn Future<Output = Result<Result<u64, u64>>> + 'a>>;
+
+/// Starts an update that adds `addend`.
+async fn update(word: &RemoteAtomicU64, addend: u64) -> Pending<'_> {
+    start(word.fetch_update(move |n| Some(n + addend))).await
+}
+
+/// Polls each of `updates` once more, after all that is under way has arrived.
+async fn advance(updates: &mut [Pending<'_>]) {
+    settle().await;
+    for update in updates {
+        assert!(poll_once(update).await.is_pending());
+    }
+}
+
+/// A second connection to the region of `pair`, whose tasks add 1 without a rest.
+async fn busy_neighbour(
+    world: &mut World,
+    pair: &Pair,
+) -> Result<(Pair, Vec<tokio::task::JoinHandle<u64>>)> {
+    let (host, options) = (world.network.host(), Options::new());
+    let other = Pair::connect(
+        &host.endpoint(),
+        &options,
+        &mut world.listener,
+        &options,
+        &pair.region,
+    )
+    .await?;
+    host.set_delay(MILLISECOND);
+    world.client.set_delay(3 * MILLISECOND);
+    let spawn = |_| {
+        let word = other.word();
+        tokio::spawn(async move {
+            let mut count = 0;
+            while word.fetch_add(1).await.is_ok() {
+                count += 1;
+            }
+            count
+        })
+    };
+    let adders = (0..4).map(spawn).collect();
+    sleep(20 * MILLISECOND).await;
+    Ok((other, adders))
+}
+
+#[test]
+fn a_parked_update_holds_up_no_other_at_any_of_its_steps() {
+    for steps in 0..2 {
+        simulate(async move |world| {
+            let pair = world.pair().await?;
+            let word = pair.word();
+            let mut parked = [update(&word, 100).await, update(&word, 1000).await];
+            for _ in 0..steps {
+                advance(&mut parked).await;
+            }
+            let others = try_join_all((0..10).map(|_| word.fetch_update(|n| Some(n + 1))));
+            timeout(10 * MILLISECOND, others).await.unwrap()?;
+            try_join_all(parked).await?;
+            assert_eq!(word.load().await?, 1110);
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn a_member_that_is_dropped_before_the_post_is_left_out_of_its_group() {
+    // The group is still forming, or its swap waits behind a stalled SEND.
+    for is_submitted in [false, true] {
+        simulate(async move |world| {
+            let asking = Options::new().send_queue_depth(1);
+            let pair = world
+                .pair_with(asking, Options::new().receive_slots(1))
+                .await?;
+            let word = pair.word();
+            let _first = update(&word, 0).await;
+            let mut members = vec![
+                update(&word, 1).await,
+                update(&word, 10).await,
+                update(&word, 100).await,
+            ];
+            settle().await;
+            let stalled = start(pair.client.send_slice(b"stalls")).await;
+            for member in &mut members {
+                assert!(poll_once(member).await.is_pending());
+            }
+            if is_submitted {
+                settle().await;
+            }
+            drop(members.remove(1));
+            pair.server.post_receive(pair.server.buffer(8)?).await?;
+            stalled.await?;
+            assert_eq!(try_join_all(members).await?, [Ok(0), Ok(1)]);
+            assert_eq!(word.load().await?, 101);
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn a_closure_that_declines_is_given_a_value_that_the_word_has_had() {
+    simulate(async |world| {
+        let pair = world.pair().await?;
+        let word = pair.word();
+        word.store(5).await?;
+        let take_permit = || word.try_update(|left| left.checked_sub(1));
+        let mut results = try_join_all((0..20).map(|_| take_permit())).await?;
+        results.sort_unstable();
+        assert_eq!(
+            results,
+            [Vec::from_iter((1..=5).map(Ok)), vec![Err(0); 15]].concat()
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn a_lost_reply_leaves_the_whole_group_unknown() {
+    simulate(async |world| {
+        let pair = world.pair().await?;
+        let word = pair.word();
+        let _first = update(&word, 0).await;
+        let members = [update(&word, 1).await, update(&word, 10).await];
+        settle().await;
+        world.client.lose_next_reply();
+        for result in futures::future::join_all(members).await {
+            assert_eq!(result.unwrap_err().outcome(), Outcome::Unknown);
+        }
+        assert_eq!(pair.region.load_u64(0)?, 11);
+        Ok(())
+    });
+}
+
+#[test]
+fn another_hosts_adds_starve_a_swap_but_neither_a_take_nor_an_update_that_changes_nothing() {
+    simulate(async |world| {
+        let pair = world.pair().await?;
+        let word = pair.word();
+        let (other, adders) = busy_neighbour(world, &pair).await?;
+        let mut taken = 0;
+        let work = async {
+            sleep(20 * MILLISECOND).await;
+            assert!(word.fetch_max(1).await? > 1);
+            // This connection's own adds wait for a few tries of the swap at most.
+            word.fetch_add(1).await?;
+            for _ in 0..5 {
+                taken += word.take().await?;
+            }
+            Result::<_>::Ok(())
+        };
+        tokio::select! {
+            swapped = word.swap(0) => panic!("the adds left a gap: {swapped:?}"),
+            worked = timeout(SECOND, work) => worked.unwrap()?,
+        }
+        pair.client.close().await?;
+        other.client.close().await?;
+        let added: u64 = try_join_all(adders).await.unwrap().iter().sum();
+        assert!(taken > 0);
+        assert_eq!(taken + pair.region.load_u64(0)?, added + 1);
+        Ok(())
+    });
+}
+
+#[test]
+fn takes_that_overlap_count_each_add_once() {
+    simulate(async |world| {
+        let pair = world.pair().await?;
+        let word = pair.word();
+        word.store(7).await?;
+        let mut taken = try_join_all([word.take(), word.take(), word.take()]).await?;
+        taken.sort_unstable();
+        assert_eq!((taken, word.load().await?), (vec![0, 0, 7], 0));
+        Ok(())
+    });
+}
