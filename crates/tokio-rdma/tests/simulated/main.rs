@@ -16,7 +16,6 @@ mod events;
 mod failures;
 mod fault_runs;
 mod handles;
-mod history;
 mod hosts;
 mod memory;
 mod ordering;
