@@ -45,6 +45,7 @@ pub(crate) use self::cq::shard::{CqReservation, Shard};
 pub(crate) use self::cq::shards::Shards;
 use self::deferred::Deferred;
 pub(crate) use self::pair::{Admission, Backlog, Progress, Queue, QueueEvent, QueueParts};
+pub(crate) use self::pipeline::Sink;
 pub use self::recv::message::Message;
 pub(crate) use self::recv::{Reader, Supply};
 pub(crate) use self::send::{Cells, PieceLimits, SendLimits};

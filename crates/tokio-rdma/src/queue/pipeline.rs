@@ -2,115 +2,149 @@
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
-use std::iter::Peekable;
 use std::task::{Context, Poll, ready};
 
-use smallvec::SmallVec;
+use tokio_rdma_device::Opcode;
 
 use super::dispatch::Watcher;
 use super::lanes::{CHAIN_LENGTH, LaneCell};
 use super::self_poll::{Caller, thread_number};
-use super::send::{BatchRole, SlotId};
+use super::send::{BatchRole, NIL, SlotId};
 use super::{Finished, Operation, Queue};
 
 /// How many groups are under way at once. They fill half of the default send queue, so that other
 /// callers find room too.
 const GROUPS: usize = 4;
+/// How many groups one poll claims at most, unless its caller polls for itself and so keeps time.
+const GROUPS_PER_POLL: usize = 16;
+
+/// Where the results of [`Queue::execute_each`] go, in the order of the operations. It is called
+/// under a lock, so it must run no code of the user's.
+pub(crate) trait Sink {
+    /// An atomic has succeeded.
+    fn prior(&mut self, opcode: &Opcode, prior: u64);
+    /// A READ has ended, or any operation has failed.
+    fn other(&mut self, finished: Finished);
+}
 
 /// Operations that joined one line together.
 struct Group<'a> {
     cell: &'a LaneCell,
-    slots: SmallVec<[SlotId; CHAIN_LENGTH as usize]>,
+    opcodes: &'a [Opcode],
+    slots: [SlotId; CHAIN_LENGTH as usize],
 }
 
 /// Dropping it cancels each operation that is under way.
 struct Window<'a> {
     queue: &'a Queue,
+    unsubmitted: &'a [Opcode],
+    reads: std::vec::IntoIter<Operation>,
     groups: VecDeque<Group<'a>>,
     caller: Caller,
 }
 
 impl Queue {
-    /// Runs `operations`, and tells `finished` of each one's end, in order. Both are called under a
-    /// lock, so they must run no code of the user's.
+    /// Runs atomics and READs. `reads` has the operation of each READ among `opcodes`.
     pub(crate) async fn execute_each(
         &self,
-        operations: impl Iterator<Item = Operation>,
-        mut finished: impl FnMut(Finished),
+        opcodes: &[Opcode],
+        reads: Vec<Operation>,
+        sink: &mut impl Sink,
     ) {
-        let mut operations = operations.peekable();
         let mut window = Window {
             queue: self,
+            unsubmitted: opcodes,
+            reads: reads.into_iter(),
             groups: VecDeque::with_capacity(GROUPS),
             caller: Caller::begin(self.lanes.callers_help),
         };
-        poll_fn(|cx| window.poll(&mut operations, &mut finished, cx)).await;
+        poll_fn(|cx| window.poll(sink, cx)).await;
         window.caller.end();
         // Any that are left were not admitted.
-        operations.map(Operation::refused).for_each(finished);
+        for opcode in window.unsubmitted {
+            let operation = window.next_read(opcode).unwrap_or(Operation::bare(*opcode));
+            sink.other(operation.refused());
+        }
     }
 }
 
 impl Window<'_> {
-    fn poll(
-        &mut self,
-        operations: &mut Peekable<impl Iterator<Item = Operation>>,
-        finished: &mut impl FnMut(Finished),
-        cx: &mut Context<'_>,
-    ) -> Poll<()> {
-        // A caller that polls for itself keeps its own time. Any other has to be told when to yield.
-        for _ in 0..GROUPS * 4 {
-            self.fill(operations);
-            loop {
-                let Some(Group { cell, slots }) = self.groups.front() else {
-                    return Poll::Ready(());
-                };
-                // Requests succeed in order and fail all together, so all have ended once the last has.
-                let last = slots[slots.len() - 1];
-                let mut lane = ready!(self.queue.poll_finished(cell, last, &mut self.caller, cx));
-                slots
-                    .iter()
-                    .for_each(|&slot| finished(lane.lane.claim(slot)));
-                drop(lane);
-                self.groups.pop_front();
-                if !self.caller.polls_for_itself {
-                    break;
+    fn poll(&mut self, sink: &mut impl Sink, cx: &mut Context<'_>) -> Poll<()> {
+        let mut claimed = 0;
+        while self.caller.polls_for_itself || claimed < GROUPS_PER_POLL {
+            self.fill();
+            let Some(group) = self.groups.front() else {
+                return Poll::Ready(());
+            };
+            // Requests succeed in order and fail all together, so all have ended once the last has.
+            let last = group.slots[group.opcodes.len() - 1];
+            let mut lane = ready!(
+                self.queue
+                    .poll_finished(group.cell, last, &mut self.caller, cx)
+            );
+            for (opcode, &slot) in group.opcodes.iter().zip(&group.slots) {
+                let is_atomic = !matches!(opcode, Opcode::Read { .. });
+                match is_atomic.then(|| lane.lane.claim_prior(slot)).flatten() {
+                    Some(prior) => sink.prior(opcode, prior),
+                    None => sink.other(lane.lane.claim(slot)),
                 }
-                self.fill(operations);
             }
+            drop(lane);
+            self.groups.pop_front();
+            claimed += 1;
         }
         cx.waker().wake_by_ref();
         Poll::Pending
     }
 
     /// Submits until the window is full, there are no more, or the queue admits no more.
-    fn fill(&mut self, operations: &mut Peekable<impl Iterator<Item = Operation>>) {
-        while self.groups.len() < GROUPS && operations.peek().is_some() {
+    fn fill(&mut self) {
+        while self.groups.len() < GROUPS && !self.unsubmitted.is_empty() {
             let cell = self.queue.lane_of(thread_number);
             let mut lane = cell.lock();
             if !lane.phase.admits() {
                 return;
             }
-            let mut slots = SmallVec::new();
-            for operation in operations.take(CHAIN_LENGTH as usize) {
-                slots.push(lane.push(operation, BatchRole::Follows));
+            let mut slots = [NIL; CHAIN_LENGTH as usize];
+            let opcodes;
+            (opcodes, self.unsubmitted) = self
+                .unsubmitted
+                .split_at(slots.len().min(self.unsubmitted.len()));
+            for (opcode, slot) in opcodes.iter().zip(&mut slots) {
+                *slot = match self.next_read(opcode) {
+                    Some(read) => lane.lane.push(read, BatchRole::Follows),
+                    None => lane.lane.push_bare(*opcode, BatchRole::Follows, None),
+                };
             }
-            self.groups.push_back(Group { cell, slots });
+            lane.count_submitted(opcodes.len() as u32);
+            self.groups.push_back(Group {
+                cell,
+                opcodes,
+                slots,
+            });
             match self.caller.polls_for_itself {
                 true => self.queue.post(cell, lane, Watcher::Caller),
                 false => self.queue.dispatch(cell, lane),
             }
         }
     }
+
+    #[inline(always)]
+    fn next_read(&mut self, opcode: &Opcode) -> Option<Operation> {
+        match opcode {
+            Opcode::Read { .. } => self.reads.next(),
+            _ => None,
+        }
+    }
 }
 
 impl Drop for Window<'_> {
     fn drop(&mut self) {
-        for Group { cell, slots } in &self.groups {
+        for group in &self.groups {
             // One by one, since the first having been posted is no reason to post the rest.
-            slots
-                .chunks(1)
-                .for_each(|slot| self.queue.cancel(cell, slot));
+            for slot in group.slots[..group.opcodes.len()].chunks(1) {
+                self.queue.cancel(group.cell, slot);
+            }
         }
     }
 }

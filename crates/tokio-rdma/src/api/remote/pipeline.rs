@@ -1,6 +1,7 @@
 //! Many independent operations in one call.
 
-use std::{fmt, iter, mem};
+use std::iter::Peekable;
+use std::{fmt, mem, vec};
 
 use futures::future::{join, join_all};
 use tokio_rdma_device::Opcode;
@@ -10,7 +11,7 @@ use super::{Output, RemoteAtomicU64, RemoteRegion};
 use crate::api::connection::{Connection, Failure, Route, Source, Step, Submission};
 use crate::base::error::{Error, Result};
 use crate::memory::{Buffer, BufferError, Payload};
-use crate::queue::{Finished, Operation};
+use crate::queue::{Finished, Operation, Sink};
 
 /// Any number of atomics and READs on one connection, which one task runs in one call.
 ///
@@ -37,16 +38,18 @@ use crate::queue::{Finished, Operation};
 #[must_use = "a pipeline does nothing until it is run"]
 pub struct Pipeline<'a> {
     connection: &'a Connection,
-    /// One for each operation. It is `None` for a mistake, and for a READ unless that is found ready.
-    opcodes: Vec<Option<Opcode>>,
-    /// The operations that are not plain atomics.
-    others: Vec<Other>,
+    /// The operations that are ready to be posted, and the memory of the READs among them.
+    opcodes: Vec<Opcode>,
+    reads: Vec<Operation>,
+    /// The other operations.
+    unready: Vec<Unready>,
 }
 
-/// A READ, or a mistake that waits to be reported.
-struct Other {
+/// A READ that needs a registration or a bounce buffer, or a mistake that waits to be reported.
+struct Unready {
+    /// Its place among all the operations.
     position: usize,
-    opcode: Result<Opcode>,
+    request: Result<(Opcode, Route)>,
     payload: Payload,
 }
 
@@ -55,7 +58,8 @@ impl<'a> Pipeline<'a> {
         Self {
             connection,
             opcodes: Vec::new(),
-            others: Vec::new(),
+            reads: Vec::new(),
+            unready: Vec::new(),
         }
     }
 
@@ -100,7 +104,7 @@ impl<'a> Pipeline<'a> {
         if !word.connection.is(connection) || connection.0.link.atomic_refusal.is_some() {
             return self.push_other(&word.connection, Ok(opcode), Payload::None);
         }
-        self.opcodes.push(Some(opcode));
+        self.opcodes.push(opcode);
         self
     }
 
@@ -108,21 +112,37 @@ impl<'a> Pipeline<'a> {
         &mut self,
         through: &Connection,
         opcode: Result<Opcode>,
-        payload: Payload,
+        mut payload: Payload,
     ) -> &mut Self {
-        let opcode = match through.is(self.connection) {
-            true => opcode,
+        let connection = self.connection;
+        let route = |opcode| match through.is(connection) {
+            true => Ok((
+                opcode,
+                connection.route(opcode, payload.size(), Source::Buffers(1))?,
+            )),
             false => Err(Error::invalid_input(
                 "its handle belongs to another connection: use a pipeline for each",
             )),
         };
-        self.others.push(Other {
-            position: self.opcodes.len(),
-            opcode,
-            payload,
-        });
-        self.opcodes.push(None);
+        match opcode.and_then(route) {
+            Ok((opcode, Route::InPlace)) if payload.find_keys(&connection.0.link.pd) => {
+                self.opcodes.push(opcode);
+                self.reads.push(Operation {
+                    payload,
+                    ..Operation::bare(opcode)
+                });
+            }
+            request => self.unready.push(Unready {
+                position: self.len(),
+                request,
+                payload,
+            }),
+        }
         self
+    }
+
+    fn len(&self) -> usize {
+        self.opcodes.len() + self.unready.len()
     }
 
     /// Runs the operations, and gives the result of each, in the order in which they were added.
@@ -134,78 +154,41 @@ impl<'a> Pipeline<'a> {
     ///
     /// If the future is dropped, the operations that have been posted run, and the others do not.
     pub async fn run(&mut self) -> Vec<Result<Output, BufferError>> {
-        let connection = self.connection;
-        let mut opcodes = mem::take(&mut self.opcodes);
-        let (mut reads, mut unready, mut failures) = (Vec::new(), Vec::new(), Vec::new());
-        for Other {
-            position,
-            opcode,
-            mut payload,
-        } in mem::take(&mut self.others)
-        {
-            let route = |opcode| connection.route(opcode, payload.size(), Source::Buffers(1));
-            match opcode.and_then(|opcode| Ok((opcode, route(opcode)?))) {
-                Ok((opcode, Route::InPlace)) if payload.find_keys(&connection.0.link.pd) => {
-                    opcodes[position] = Some(opcode);
-                    reads.push(Operation {
-                        payload,
-                        ..Operation::bare(opcode)
-                    });
-                }
-                // One that needs a registration or a bounce buffer runs beside the others.
-                Ok((opcode, route)) => unready.push(async move {
-                    let mut step = [Step::new(opcode, route, payload)];
-                    let result = connection.run(&mut step, Submission::Single).await;
-                    (position, result, step[0].take_payload())
-                }),
-                Err(cause) => failures.push((position, Failure::Refused(cause), payload)),
-            }
-        }
-
-        let (mut reads, mut rest) = (reads.into_iter(), opcodes.iter());
-        let operations = iter::from_fn(|| match rest.find_map(|&opcode| opcode)? {
-            Opcode::Read { .. } => reads.next(),
-            atomic => Some(Operation::bare(atomic)),
-        });
-        // The results of READs and of failures are filled in afterwards, outside the queue's lock.
-        let placeholder = || Ok(Output::Prior(0));
-        let (mut results, mut unusual) = (Vec::with_capacity(opcodes.len()), Vec::new());
-        let collect = |finished: Finished| {
-            while opcodes[results.len()].is_none() {
-                results.push(placeholder());
-            }
-            results.push(match (opcodes[results.len()], finished.result) {
-                (Some(Opcode::FetchAdd { .. }), Ok(prior)) => Ok(Output::Prior(prior)),
-                (Some(Opcode::CompareSwap { expected, .. }), Ok(prior)) => {
-                    Ok(Output::Exchanged(exchanged(prior, expected)))
-                }
-                _ => {
-                    unusual.push((results.len(), finished));
-                    placeholder()
-                }
-            });
+        let (connection, len) = (self.connection, self.len());
+        let (mut opcodes, unready) = (mem::take(&mut self.opcodes), mem::take(&mut self.unready));
+        let gaps: Vec<_> = unready.iter().map(|unready| unready.position).collect();
+        let mut collector = Collector {
+            results: Vec::with_capacity(len),
+            gaps: gaps.into_iter().peekable(),
+            unusual: Vec::new(),
         };
-        let ready = connection.0.link.queue.execute_each(operations, collect);
-        let ((), mut ended) = join(ready, join_all(unready)).await;
-        results.resize_with(opcodes.len(), placeholder);
-
-        ended.extend(
-            unusual
-                .into_iter()
-                .map(|(position, Finished { result, payload })| {
-                    (position, result.map(drop).map_err(Failure::Ended), payload)
-                }),
+        let ready = connection.0.link.queue.execute_each(
+            &opcodes,
+            mem::take(&mut self.reads),
+            &mut collector,
         );
-        for (position, result, payload) in ended {
-            match result {
-                Ok(()) => results[position] = Ok(Output::Buffer(payload.into_one())),
-                Err(failure) => failures.push((position, failure, payload)),
-            }
-        }
-        for (position, failure, payload) in failures {
-            let error = connection.fail("pipeline", failure).await;
-            let error = error.context(format_args!("operation {position}"));
-            results[position] = Err(BufferError::new(error, payload.into_one()));
+        let unready: Vec<_> = unready
+            .into_iter()
+            .map(|unready| unready.run(connection))
+            .collect();
+        let ((), ended) = join(ready, join_all(unready)).await;
+
+        let Collector {
+            mut results,
+            mut unusual,
+            ..
+        } = collector;
+        results.resize_with(len, placeholder);
+        unusual.extend(ended);
+        for (position, result, payload) in unusual {
+            results[position] = match result {
+                Ok(()) => Ok(Output::Buffer(payload.into_one())),
+                Err(failure) => {
+                    let error = connection.fail("pipeline", failure).await;
+                    let error = error.context(format_args!("operation {position}"));
+                    Err(BufferError::new(error, payload.into_one()))
+                }
+            };
         }
         opcodes.clear();
         self.opcodes = opcodes;
@@ -213,11 +196,66 @@ impl<'a> Pipeline<'a> {
     }
 }
 
+/// The position, the result and the memory of a READ, or of an operation that failed.
+type Ended = (usize, Result<(), Failure>, Payload);
+
+impl Unready {
+    async fn run(self, connection: &Connection) -> Ended {
+        let (opcode, route) = match self.request {
+            Ok(request) => request,
+            Err(cause) => return (self.position, Err(cause.into()), self.payload),
+        };
+        let mut step = [Step::new(opcode, route, self.payload)];
+        let result = connection.run(&mut step, Submission::Single).await;
+        (self.position, result, step[0].take_payload())
+    }
+}
+
+/// Gathers results under the queue's lock, where it can do no more than note the unusual ones.
+struct Collector {
+    results: Vec<Result<Output, BufferError>>,
+    /// The positions of the operations that run by themselves.
+    gaps: Peekable<vec::IntoIter<usize>>,
+    unusual: Vec<Ended>,
+}
+
+/// Stands in for a result until that is known.
+fn placeholder() -> Result<Output, BufferError> {
+    Ok(Output::Prior(0))
+}
+
+impl Collector {
+    #[inline(always)]
+    fn skip_gaps(&mut self) {
+        while self.gaps.next_if_eq(&self.results.len()).is_some() {
+            self.results.push(placeholder());
+        }
+    }
+}
+
+impl Sink for Collector {
+    #[inline(always)]
+    fn prior(&mut self, opcode: &Opcode, prior: u64) {
+        self.skip_gaps();
+        self.results.push(Ok(match *opcode {
+            Opcode::CompareSwap { expected, .. } => Output::Exchanged(exchanged(prior, expected)),
+            _ => Output::Prior(prior),
+        }));
+    }
+
+    fn other(&mut self, Finished { result, payload }: Finished) {
+        self.skip_gaps();
+        let result = result.map(drop).map_err(Failure::Ended);
+        self.unusual.push((self.results.len(), result, payload));
+        self.results.push(placeholder());
+    }
+}
+
 impl fmt::Debug for Pipeline<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Pipeline")
             .field("connection", self.connection)
-            .field("operations", &self.opcodes.len())
+            .field("operations", &self.len())
             .finish()
     }
 }

@@ -22,8 +22,8 @@ use crate::base::error::explain;
 use crate::queue::Deferred;
 use crate::queue::mutex::MutexGuard;
 
-/// The time between two sweeps, and the length of a nap. It is the step of Tokio's timer.
-pub(super) const TICK: Duration = Duration::from_millis(1);
+/// The step of Tokio's timer, and so the shortest wait that it can time.
+pub(in crate::queue) const TICK: Duration = Duration::from_millis(1);
 /// Once callers have polled for this many operations themselves, the main driver takes a nap and
 /// leaves the queue unarmed, as each of their completions would interrupt it for nothing.
 const SELF_POLLS_FOR_A_NAP: u32 = 32;

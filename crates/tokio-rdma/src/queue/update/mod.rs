@@ -53,6 +53,8 @@ struct Entry {
     users: usize,
     word: Word,
     has_task: bool,
+    /// The task's waker, while it waits for a member to come back.
+    awaiting: Option<Waker>,
     /// The swap that the task has submitted, until its result is claimed.
     request: Option<Request>,
     /// The adds that wait, while the gate is closed.
@@ -78,6 +80,7 @@ impl Table {
                     users: 0,
                     word: Word::default(),
                     has_task: false,
+                    awaiting: None,
                     request: None,
                     gate: None,
                 })

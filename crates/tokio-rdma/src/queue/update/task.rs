@@ -1,15 +1,20 @@
 //! The task that sends a word's groups. It lives for as long as members keep coming.
 
 use std::future::poll_fn;
+use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::task::{Poll, Waker};
 
+use tokio::task::yield_now;
+use tokio::time::timeout;
 use tokio_rdma_device::{Opcode, Remote};
 
 use super::backoff::Backoff;
 use super::word::Step;
 use super::{Entry, Table};
 use crate::base::error::{Outcome, explain};
+use crate::queue::cq::driver::TICK;
 use crate::queue::cq::spin::step_aside;
 use crate::queue::dispatch::Watcher;
 use crate::queue::self_poll::{Caller, thread_number};
@@ -51,10 +56,14 @@ impl Task {
         seed: u64,
     ) -> Option<Self> {
         let entry = &mut table.entries[key];
-        if entry.has_task || !entry.word.has_work() {
+        if !entry.word.has_work() {
             return None;
         }
-        entry.has_task = true;
+        if mem::replace(&mut entry.has_task, true) {
+            // It is a task of the library's, so waking it is safe under the lock.
+            entry.awaiting.take().into_iter().for_each(Waker::wake);
+            return None;
+        }
         entry.users += 1;
         table.tasks += 1;
         Some(Self {
@@ -83,11 +92,9 @@ impl Task {
             let woken = self.wake_members().await;
             match step {
                 Step::End => return,
+                Step::Await => self.await_member().await,
                 _ if self.backoff.pause_is_due() => self.backoff.pause().await,
-                _ => {
-                    step_aside(self.queue.lanes.callers_help && (woken > 0 || step == Step::Yield))
-                        .await
-                }
+                _ => step_aside(self.queue.lanes.callers_help && woken > 0).await,
             }
         }
     }
@@ -101,7 +108,7 @@ impl Task {
         let entry = &mut table.entries[self.key];
         let step = entry.word.step();
         let opcode = match step {
-            Step::Yield => return (step, None),
+            Step::Yield | Step::Await => return (step, None),
             Step::Load => Opcode::FetchAdd { remote, addend: 0 },
             Step::Swap { expected, new } => Opcode::CompareSwap {
                 remote,
@@ -163,6 +170,22 @@ impl Task {
             (_, Err(outcome)) => entry.word.fail(outcome, deferred),
         }
         set_gate(queue, entry, closes_gate, deferred);
+    }
+
+    /// A member on another thread can take long to wake, and one that is parked never comes.
+    async fn await_member(&self) {
+        let has_come = poll_fn(|cx| {
+            let entry = &mut self.queue.updates.lock().entries[self.key];
+            if entry.word.has_work() {
+                return Poll::Ready(());
+            }
+            entry.awaiting = Some(cx.waker().clone());
+            Poll::Pending
+        });
+        match cfg!(tokio_rdma_loom) {
+            true => yield_now().await,
+            false => drop(timeout(TICK, has_come).await),
+        }
     }
 
     /// Says how many it woke.

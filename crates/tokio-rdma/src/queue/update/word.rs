@@ -62,6 +62,8 @@ pub(super) enum Next {
 pub(super) enum Step {
     /// Members have been woken and are still coming back.
     Yield,
+    /// None of the members that have to start again is back. They get one tick, with the gate as it is.
+    Await,
     Load,
     Swap {
         expected: u64,
@@ -88,10 +90,14 @@ pub(super) struct Word {
     /// A member whose closure keeps being overtaken by those of other threads.
     reserved_by: Option<MemberId>,
     wave: Wave,
+    /// How many members have to run their closures, and whether the task has yet to wait for them.
+    members_to_come: usize,
+    should_await: bool,
 }
 
 impl Word {
     pub(super) fn add_member(&mut self) -> MemberId {
+        self.members_to_come += 1;
         self.members.insert(Member {
             stage: Stage::Computing,
             waker: None,
@@ -143,6 +149,7 @@ impl Word {
                 return Next::Compute { input, seen };
             }
             member.stage = Stage::Uninformed;
+            self.members_to_come -= 1;
             self.forming.push(id);
         }
         if !member
@@ -165,6 +172,7 @@ impl Word {
         {
             change.new = output;
             self.members[id].stage = Stage::Forming;
+            self.members_to_come -= 1;
             self.forming.push(id);
         }
     }
@@ -178,6 +186,8 @@ impl Word {
             deferred.discard_waker(member.waker.take());
         }
         let stage = mem::replace(&mut member.stage, Stage::Abandoned);
+        self.members_to_come -=
+            usize::from(matches!(stage, Stage::Computing | Stage::Restarted { .. }));
         match stage {
             Stage::Sent => return true,
             // It stays in the list until the value comes, so that leaving takes no search.
@@ -201,7 +211,14 @@ impl Word {
         if self.wave.is_worth_a_turn() {
             return Step::Yield;
         }
+        let are_members_to_come = self.members_to_come > 0;
         match &mut self.change {
+            _ if self.forming.is_empty() && are_members_to_come => {
+                match mem::take(&mut self.should_await) {
+                    true => Step::Await,
+                    false => Step::End,
+                }
+            }
             // The value would be stale by the time that the next member came.
             _ if self.forming.is_empty() => {
                 self.change = None;
@@ -224,88 +241,64 @@ impl Word {
 
     /// The sent group has taken effect.
     pub(super) fn commit(&mut self, deferred: &mut Deferred) {
-        let stage = Stage::Ended {
-            wave: self.wave.number(),
-            result: Ok(()),
-        };
-        wake_all(
-            &mut self.sent,
-            stage,
-            &mut self.members,
-            &mut self.wave,
-            deferred,
-        );
+        let (wave, result) = (self.wave.number(), Ok(()));
+        self.wake_group(Group::Sent, Stage::Ended { wave, result }, deferred);
     }
 
     /// Every member starts again from `value`. If the sent group missed, it `saw` that value.
     pub(super) fn restart(&mut self, value: u64, saw: bool, deferred: &mut Deferred) {
-        let stage = Stage::Restarted {
-            wave: self.wave.number(),
-            seen: saw.then_some(value),
-        };
-        wake_all(
-            &mut self.sent,
-            stage,
-            &mut self.members,
-            &mut self.wave,
-            deferred,
-        );
-        // These may have begun after the word had that value.
+        let (wave, seen) = (self.wave.number(), saw.then_some(value));
+        self.wake_group(Group::Sent, Stage::Restarted { wave, seen }, deferred);
         self.restart_forming(Some(value), deferred);
     }
 
+    /// These members may have begun after the word had `value`, so they have not seen it.
     fn restart_forming(&mut self, value: Option<u64>, deferred: &mut Deferred) {
         self.change = value.map(|value| Change {
             expected: value,
             new: value,
         });
-        let stage = Stage::Restarted {
-            wave: self.wave.number(),
-            seen: None,
-        };
-        wake_all(
-            &mut self.forming,
-            stage,
-            &mut self.members,
-            &mut self.wave,
-            deferred,
-        );
+        self.should_await = true;
+        let (wave, seen) = (self.wave.number(), None);
+        self.wake_group(Group::Forming, Stage::Restarted { wave, seen }, deferred);
     }
 
     /// Fails the sent group with `outcome`, and the forming one as not applied.
     pub(super) fn fail(&mut self, outcome: Outcome, deferred: &mut Deferred) {
         self.change = None;
         for (group, outcome) in [
-            (&mut self.sent, outcome),
-            (&mut self.forming, Outcome::NotApplied),
+            (Group::Sent, outcome),
+            (Group::Forming, Outcome::NotApplied),
         ] {
-            let stage = Stage::Ended {
-                wave: self.wave.number(),
-                result: Err(outcome),
-            };
-            wake_all(group, stage, &mut self.members, &mut self.wave, deferred);
+            let (wave, result) = (self.wave.number(), Err(outcome));
+            self.wake_group(group, Stage::Ended { wave, result }, deferred);
+        }
+    }
+
+    /// Empties `group`, and wakes its members to find `stage`.
+    fn wake_group(&mut self, group: Group, stage: Stage, deferred: &mut Deferred) {
+        let group = match group {
+            Group::Forming => &mut self.forming,
+            Group::Sent => &mut self.sent,
+        };
+        for id in group.drain(..) {
+            let member = &mut self.members[id];
+            if member.stage == Stage::Abandoned {
+                self.members.remove(id);
+                continue;
+            }
+            member.stage = stage;
+            self.members_to_come += usize::from(matches!(stage, Stage::Restarted { .. }));
+            self.wave.grow(1);
+            if let Some(waker) = member.waker.take() {
+                deferred.wake(waker);
+            }
         }
     }
 }
 
-/// Empties `group`, and wakes its members to find `stage`.
-fn wake_all(
-    group: &mut Vec<MemberId>,
-    stage: Stage,
-    members: &mut Slab<Member>,
-    wave: &mut Wave,
-    deferred: &mut Deferred,
-) {
-    for id in group.drain(..) {
-        let member = &mut members[id];
-        if member.stage == Stage::Abandoned {
-            members.remove(id);
-            continue;
-        }
-        member.stage = stage;
-        wave.grow(1);
-        if let Some(waker) = member.waker.take() {
-            deferred.wake(waker);
-        }
-    }
+#[derive(Clone, Copy, Debug)]
+enum Group {
+    Forming,
+    Sent,
 }
