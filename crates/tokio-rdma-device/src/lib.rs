@@ -19,6 +19,7 @@ mod cm;
 mod error;
 mod info;
 mod memory;
+mod pages;
 mod pending;
 mod traits;
 mod watch;

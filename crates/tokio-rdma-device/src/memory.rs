@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::{fmt, mem};
 
+use crate::pages::Pages;
 use crate::{Error, ErrorKind, Pending, Resolver, Result};
 
 const WORD: usize = size_of::<u64>();
@@ -31,6 +32,11 @@ bitflags::bitflags! {
     }
 }
 
+impl Access {
+    /// For a buffer that no peer can reach, and that is read only after its completion.
+    pub const PRIVATE: Self = Self::LOCAL_WRITE.union(Self::RELAXED_ORDERING);
+}
+
 /// A range that does not lie inside a [`Memory`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct OutOfBounds;
@@ -44,11 +50,11 @@ pub struct Memory {
     bytes: NonNull<[u8]>,
     /// A leaked box, from which `bytes` is borrowed.
     owner: NonNull<dyn Any + Send>,
-    fate: Mutex<Fate>,
+    on_drop: Mutex<OnDrop>,
 }
 
 /// What becomes of the owner when the memory is dropped.
-enum Fate {
+enum OnDrop {
     Drop,
     Return(Resolver<Box<dyn Any + Send>>),
     Leak,
@@ -61,8 +67,9 @@ unsafe impl Sync for Memory {}
 
 impl Memory {
     /// `len` zero bytes at the start of whole pages of their own, which cost nothing until touched.
+    /// From 2 MiB up they are huge pages, if the kernel has them to give.
     pub fn zeroed(len: usize) -> Result<Self> {
-        memmap2::MmapMut::map_anon(len).map(Self::from_owner).map_err(|os| {
+        Pages::zeroed(len).map(Self::from_owner).map_err(|os| {
             let message = format!(
                 "cannot map {len} bytes of memory ({os}): ask for less, or raise `ulimit -v` or \
                  the sysctl vm.max_map_count"
@@ -80,7 +87,7 @@ impl Memory {
         Self {
             bytes,
             owner,
-            fate: Mutex::new(Fate::Drop),
+            on_drop: Mutex::new(OnDrop::Drop),
         }
     }
 
@@ -191,23 +198,23 @@ impl Memory {
     /// Gives the owner back once every other reference, a device's included, is gone.
     pub fn reclaim(self: Arc<Self>) -> Pending<Box<dyn Any + Send>> {
         let (resolver, pending) = Pending::channel();
-        self.set_fate(Fate::Return(resolver));
+        self.set_on_drop(OnDrop::Return(resolver));
         pending
     }
 
     /// Keeps the bytes allocated for ever, because a device may still touch them.
     pub fn leak(&self) {
-        self.set_fate(Fate::Leak);
+        self.set_on_drop(OnDrop::Leak);
     }
 
-    fn set_fate(&self, new: Fate) {
-        let mut fate = self.fate.lock().unwrap_or_else(PoisonError::into_inner);
-        let refused = match *fate {
-            Fate::Leak => new,
-            _ => mem::replace(&mut *fate, new),
+    fn set_on_drop(&self, new: OnDrop) {
+        let mut on_drop = self.on_drop.lock().unwrap_or_else(PoisonError::into_inner);
+        let refused = match *on_drop {
+            OnDrop::Leak => new,
+            _ => mem::replace(&mut *on_drop, new),
         };
-        drop(fate);
-        if let Fate::Return(resolver) = refused {
+        drop(on_drop);
+        if let OnDrop::Return(resolver) = refused {
             let message = "the device did not let go of the memory, so it is leaked";
             resolver.resolve(Err(Error::new(ErrorKind::Other, message)));
         }
@@ -249,11 +256,14 @@ enum Cell<'a> {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        let fate = self.fate.get_mut().unwrap_or_else(PoisonError::into_inner);
-        let resolver = match mem::replace(fate, Fate::Leak) {
-            Fate::Leak => return,
-            Fate::Drop => None,
-            Fate::Return(resolver) => Some(resolver),
+        let on_drop = self
+            .on_drop
+            .get_mut()
+            .unwrap_or_else(PoisonError::into_inner);
+        let resolver = match mem::replace(on_drop, OnDrop::Leak) {
+            OnDrop::Leak => return,
+            OnDrop::Drop => None,
+            OnDrop::Return(resolver) => Some(resolver),
         };
         // SAFETY: this is the box that `from_owner` leaked, and the borrow of its bytes ends here.
         let owner = unsafe { Box::from_raw(self.owner.as_ptr()) };

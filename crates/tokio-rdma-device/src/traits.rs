@@ -10,7 +10,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use crate::{
-    Access, Completion, ConnectParams, DeviceInfo, EventSink, Memory, PathParams, Pending,
+    Access, Completion, ConnectParams, Depths, DeviceInfo, EventSink, Memory, PathParams, Pending,
     PortInfo, PostError, QueueSizes, Result, Segment, SendRequest, Watcher,
 };
 
@@ -127,6 +127,12 @@ pub trait CmId: Debug + Send + Sync {
     fn local_addr(&self) -> Option<SocketAddr>;
     /// The peer's address, known once it is resolved or came with a request.
     fn peer_addr(&self) -> Option<SocketAddr>;
+
+    /// For an accepted id that is established, the depths that its request should have had, on a
+    /// device that does not know them any sooner.
+    fn corrected_depths(&self) -> Option<Depths> {
+        None
+    }
 
     /// `rdma_set_option`, to be called before resolving the route, or before accepting.
     fn set_path(&self, path: PathParams) -> Pending<()>;

@@ -12,16 +12,17 @@
 //! | Post, poll, arm | the caller's thread, straight through `context->ops` |
 //! | Completion events | one task per device, runtime and completion vector |
 //! | Registration of large memory | the thread `rdma-memory` |
-//! | Everything else, CM and async events included | the thread `rdma-control` |
+//! | Everything else: events, and scans of the host's devices | the thread `rdma-control` |
 //!
 //! The two threads start at the first [`open`] and sleep when idle. Neither they nor the
-//! descriptors grow with connections.
+//! descriptors grow with connections. A device is opened when the first id is bound to it, and
+//! stays open until it is removed.
 //!
 //! # Limits
 //!
-//! - librdmacm shares its device contexts across the process, and this crate reads their async
-//!   events. Other code in the process that reads them too sees only some.
-//! - A child of `fork` has neither thread, so it must `exec` before it uses RDMA.
+//! - librdmacm shares its device contexts across the process. This crate reads their async events,
+//!   so other code in the process sees only some. It also closes a device that has gone.
+//! - A child of `fork` has neither thread, so every call there fails and names the fork.
 //! - On iWARP the kernel disconnects an id only once its connect has ended. Giving up on a host that
 //!   does not answer holds up `rdma-control` until then.
 //! - Soft-iWARP connects, and ibacm resolves routes, inside calls on `rdma-control`. A slow answer
@@ -35,7 +36,42 @@ use tokio_rdma_device::{Provider, Result};
 #[cfg(all(target_os = "linux", target_pointer_width = "64"))]
 mod linux;
 
-/// Opens the RDMA devices of this host, with their ports and addresses as they are now.
+/// A known fault of a device, or of the way in which it is set up.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Fault {
+    /// Its node GUID is 0, so librdmacm makes no connection through it.
+    NoGuid {
+        /// How to give it one.
+        cure: &'static str,
+    },
+    /// Its provider library has a bug, unless the distribution has patched it.
+    OldLibrary {
+        /// The release of rdma-core that is loaded.
+        installed: u32,
+        /// The first release without the bug.
+        fixed_in: u32,
+        /// What goes wrong.
+        effect: &'static str,
+    },
+    /// Its interface is in a VRF, where the kernel may fail to connect it to itself.
+    InVrf {
+        /// The name of the interface.
+        interface: String,
+    },
+}
+
+/// The known faults of the device called `name`, which [`open`] has found. It reads some files.
+pub fn faults_of(name: &str) -> Vec<Fault> {
+    #[cfg(all(target_os = "linux", target_pointer_width = "64"))]
+    return linux::faults_of(name);
+    #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+    {
+        let _ = name;
+        Vec::new()
+    }
+}
+
+/// Finds the RDMA devices of this host. The provider follows them and their addresses from then on.
 ///
 /// It blocks while it loads the libraries and queries the devices. A failure is not remembered.
 ///

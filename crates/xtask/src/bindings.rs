@@ -10,21 +10,23 @@ const HEADER: &str = "/usr/include/rdma/rdma_cma.h";
 const OUTPUT: &str = "../tokio-rdma-verbs/src/linux/sys/bindings.rs";
 
 const FUNCTIONS: &str = "\
-    ibv_(ack_async_event|ack_cq_events|alloc_pd|create_comp_channel|create_cq|dealloc_pd|dereg_mr\
-    |destroy_comp_channel|destroy_cq|destroy_qp|fork_init|get_async_event|get_cq_event|modify_qp\
-    |query_device|query_port|reg_mr)\
-    |rdma_(accept|ack_cm_event|bind_addr|connect|create_event_channel|create_id|create_qp\
-    |destroy_event_channel|destroy_id|disconnect|free_devices|get_cm_event|get_devices|listen\
-    |notify|reject|resolve_addr|resolve_route|set_option)";
+    ibv_(ack_async_event|ack_cq_events|alloc_pd|close_device|create_comp_channel|create_cq\
+    |dealloc_pd|dereg_mr|destroy_comp_channel|destroy_cq|destroy_qp|fork_init|free_device_list\
+    |get_async_event|get_cq_event|get_device_list|is_fork_initialized|modify_qp|open_device\
+    |query_device|query_gid|query_port|reg_mr|reg_mr_iova2)|_ibv_query_gid_table\
+    |rdma_(accept|ack_cm_event|bind_addr|connect|create_event_channel|create_id|create_qp_ex\
+    |destroy_id|disconnect|free_devices|get_cm_event|get_devices|listen|notify|reject\
+    |resolve_addr|resolve_route|set_option)";
 
 /// What no function above leads to.
-const TYPES: &str = "ibv_(fork_status|port_attr|qp_attr_mask|wc_flags)|verbs_context";
+const TYPES: &str = "\
+    ibv_(port_attr|qp_attr_mask|qp_create_send_ops_flags|qp_init_attr_mask|wc_flags)|verbs_context";
 const CONSTANTS: &str = "IBV_LINK_LAYER_ETHERNET|RDMA_OPTION_ID(_TOS)?";
 
 /// Types that are only ever pointed to, which keeps their fields out.
 const OPAQUE: &str = "\
     ibv_(ah|alloc_dm_attr|counter.*|cq_ex|cq_init_attr_ex|dm|flow.*|modify_cq_attr|mw|mw_bind\
-    |ops_wr.*|parent_domain_init_attr|qp_init_attr_ex|qp_open_attr|qp_rate_limit_attr|rwq_.*\
+    |ops_wr.*|parent_domain_init_attr|qp_open_attr|qp_rate_limit_attr|rwq_.*\
     |sa_path_rec|srq.*|td|td_init_attr|values_ex|wq|wq_attr|wq_init_attr|xrcd.*)";
 
 const PRELUDE: &str = "\

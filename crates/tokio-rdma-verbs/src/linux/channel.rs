@@ -1,6 +1,7 @@
 //! Completion channels. All queues of one device, runtime and vector share one, and one task.
 #![expect(unsafe_code, reason = "it reads completion events")]
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::os::fd::{AsRawFd, RawFd};
@@ -16,35 +17,41 @@ use tokio::runtime::{self, Handle};
 use tokio::task::{AbortHandle, coop};
 use tokio_rdma_device::Result;
 
-use super::device::Context;
+use super::context::KeepOpen;
 use super::error::Attempt;
+use super::jobs::Thread;
 use super::sys::{self, Raw, api};
-use super::{control, lock};
+use super::util::{lock, remove_and_shrink};
 
-/// The channels that queues use, by device, runtime and vector.
-#[derive(Default)]
-pub(super) struct Channels(HashMap<(usize, runtime::Id, u32), Weak<Reader>>);
+/// The id of a device, that of a runtime, and a completion vector.
+type Key = (u64, runtime::Id, u32);
 
-impl Channels {
-    pub fn get(&mut self, context: Context, runtime: &Handle, vector: u32) -> Result<Arc<Reader>> {
-        let key = (context.key(), runtime.id(), vector);
-        // The id of a runtime that has ended may be used again.
-        let shared = self.0.get(&key).and_then(Weak::upgrade);
-        if let Some(reader) = shared.filter(|reader| reader.channel.end.get().is_none()) {
-            return Ok(reader);
-        }
-        let channel = Channel::create(context).map_err(|os| Attempt::CreateChannel.failed(os))?;
-        let task = runtime
-            .spawn(Reading(Arc::clone(&channel)).run())
-            .abort_handle();
-        let reader = Arc::new(Reader { channel, task });
-        self.0.retain(|_, reader| reader.strong_count() > 0);
-        self.0.insert(key, Arc::downgrade(&reader));
-        Ok(reader)
-    }
+thread_local! {
+    /// The channels that are in use. Only the control thread has them.
+    static READERS: RefCell<HashMap<Key, Weak<Reader>>> = RefCell::default();
 }
 
-/// A channel and its task, which ends when the last queue lets go of this.
+/// The channel for new queues of this device, runtime and vector, which is made if there is none.
+pub(super) fn reader(device: Arc<KeepOpen>, runtime: &Handle, vector: u32) -> Result<Arc<Reader>> {
+    let key = (device.0.device.info.id, runtime.id(), vector);
+    let shared = READERS.with_borrow(|readers| readers.get(&key)?.upgrade());
+    // The id of a runtime that has ended may be used again.
+    if let Some(reader) = shared.filter(|reader| reader.channel.end.get().is_none()) {
+        return Ok(reader);
+    }
+    let channel = Channel::create(device).map_err(|os| Attempt::CreateChannel.failed(os))?;
+    let task = runtime
+        .spawn(ReadTask(Arc::clone(&channel)).run())
+        .abort_handle();
+    let reader = Arc::new(Reader { channel, task });
+    READERS.with_borrow_mut(|readers| {
+        readers.retain(|_, reader| reader.strong_count() > 0);
+        readers.insert(key, Arc::downgrade(&reader));
+    });
+    Ok(reader)
+}
+
+/// A channel and its task, which ends when the last queue drops this.
 #[derive(Debug)]
 pub(super) struct Reader {
     channel: Arc<Channel>,
@@ -64,7 +71,7 @@ impl Reader {
     }
 
     pub fn unsubscribe(&self, queue: Raw<sys::ibv_cq>) {
-        let signal = control::remove(&mut lock(&self.channel.signals), queue.key());
+        let signal = remove_and_shrink(&mut lock(&self.channel.signals), queue.key());
         // It may hold a waker, which is dropped with the lock released.
         drop(signal);
     }
@@ -98,6 +105,7 @@ pub(super) struct Signal {
 struct Channel {
     raw: Raw<sys::ibv_comp_channel>,
     fd: RawFd,
+    device: Arc<KeepOpen>,
     /// By the key of the queue.
     signals: Mutex<HashMap<usize, Arc<Signal>>>,
     /// Why nobody reads it any more.
@@ -105,15 +113,16 @@ struct Channel {
 }
 
 impl Channel {
-    fn create(context: Context) -> io::Result<Arc<Self>> {
+    fn create(device: Arc<KeepOpen>) -> io::Result<Arc<Self>> {
         sys::set_errno(0);
-        // SAFETY: the context lives for ever.
-        let raw = Raw::created(unsafe { (api().ibv_create_comp_channel)(context.get()) })?;
+        // SAFETY: `device` keeps the context valid.
+        let raw = Raw::created(unsafe { (api().ibv_create_comp_channel)(device.0.get()) })?;
         // SAFETY: the channel was just created.
         let fd = unsafe { (*raw.get()).fd };
         let channel = Arc::new(Self {
             raw,
             fd,
+            device,
             signals: Mutex::default(),
             end: OnceLock::new(),
         });
@@ -129,7 +138,7 @@ impl Channel {
         })?;
         // Looked up before the ack, while the address can be no other queue's.
         let signal = lock(&self.signals).get(&queue.addr()).cloned();
-        // SAFETY: destroying the queue waits for this very ack.
+        // SAFETY: the queue is alive, because destroying it waits for this ack.
         unsafe { (api().ibv_ack_cq_events)(queue, 1) };
         if let Some(signal) = signal {
             signal.raised.store(true, Ordering::Release);
@@ -154,20 +163,21 @@ impl AsRawFd for Channel {
 
 impl Drop for Channel {
     fn drop(&mut self) {
-        let raw = self.raw;
-        control::submit(move |_| {
+        let (raw, device) = (self.raw, Arc::clone(&self.device));
+        Thread::Control.submit(move || {
             // SAFETY: its queues and its task owned it, and are gone.
             if let Err(os) = sys::check(unsafe { (api().ibv_destroy_comp_channel)(raw.get()) }) {
                 tracing::warn!("{}", Attempt::Release("completion channel").failed(os));
             }
+            drop(device);
         });
     }
 }
 
-/// The task's hold on its channel, which closes it however the task ends, even if it never ran.
-struct Reading(Arc<Channel>);
+/// The task that reads a channel. Dropping it ends every wait, even if it never ran.
+struct ReadTask(Arc<Channel>);
 
-impl Reading {
+impl ReadTask {
     async fn run(self) {
         let Err(error) = self.read_events().await;
         self.0.close(|| {
@@ -206,7 +216,7 @@ impl Reading {
     }
 }
 
-impl Drop for Reading {
+impl Drop for ReadTask {
     fn drop(&mut self) {
         self.0.close(|| {
             "the Tokio runtime that waits for this completion queue has shut down, or was built \

@@ -11,12 +11,12 @@ use std::{io, ptr};
 
 use libc::c_int;
 use tokio::runtime::Handle;
-use tokio_rdma_device::{Completion, CompletionQueue, Pending, Status};
+use tokio_rdma_device::{Completion, CompletionQueue, DeviceInfo, Pending, Status};
 
-use super::channel::{Reader, Signal};
-use super::control;
-use super::device::{Context, VerbsDevice};
+use super::channel::{self, Reader, Signal};
+use super::context::{self, Context};
 use super::error::Attempt;
+use super::jobs::Thread;
 use super::sys::{self, Raw, api};
 
 /// How many entries one call of the provider fetches: the most that needs no stack probe.
@@ -27,7 +27,7 @@ type PollCq = unsafe extern "C" fn(*mut sys::ibv_cq, c_int, *mut sys::ibv_wc) ->
 #[derive(Debug)]
 pub(super) struct Queue {
     pub raw: Raw<sys::ibv_cq>,
-    pub context: Context,
+    pub context: Arc<Context>,
     poll_cq: PollCq,
     req_notify_cq: unsafe extern "C" fn(*mut sys::ibv_cq, c_int) -> c_int,
     signal: Arc<Signal>,
@@ -35,13 +35,12 @@ pub(super) struct Queue {
 }
 
 pub(super) fn create(
-    device: &VerbsDevice,
+    info: &DeviceInfo,
     capacity: u32,
     vector: u32,
 ) -> Pending<Arc<dyn CompletionQueue>> {
     let attempt = Attempt::CreateCompletionQueue(capacity);
     let refuse = |why: &str| Pending::ready(Err(attempt.refused(why)));
-    let (context, info) = (device.context, &device.info);
     let Ok(runtime) = Handle::try_current() else {
         return refuse("call this inside a Tokio runtime");
     };
@@ -51,16 +50,17 @@ pub(super) fn create(
             info.name, info.max_completions
         ));
     }
-    let ops = context.ops();
-    let (Some(poll_cq), Some(req_notify_cq)) = (ops.poll_cq, ops.req_notify_cq) else {
-        return refuse("the device's provider has no completion queues: use another device");
-    };
-    let vector = vector % info.completion_vectors;
-    control::call(move |control| {
-        let reader = control.channels.get(context, &runtime, vector)?;
+    let (device, vector) = (info.id, vector % info.completion_vectors);
+    Thread::Control.call(move || {
+        let device = context::of_device(device).ok_or_else(|| attempt.device_removed())?;
+        let (context, ops) = (Arc::clone(&device.0), device.0.ops());
+        let (Some(poll_cq), Some(req_notify_cq)) = (ops.poll_cq, ops.req_notify_cq) else {
+            return Err(attempt.refused("the device's provider cannot poll: use another device"));
+        };
+        let reader = channel::reader(device, &runtime, vector)?;
         let (capacity, channel) = (capacity.max(1) as c_int, reader.raw().get());
         sys::set_errno(0);
-        // SAFETY: the context lives for ever, and `reader` outlives the queue.
+        // SAFETY: the queue holds `context` and `reader`, so both outlive it.
         let raw = unsafe {
             (api().ibv_create_cq)(
                 context.get(),
@@ -102,7 +102,7 @@ impl CompletionQueue for Queue {
 impl Drop for Queue {
     fn drop(&mut self) {
         let (raw, reader) = (self.raw, Arc::clone(&self.reader));
-        control::submit(move |_| {
+        Thread::Control.submit(move || {
             // SAFETY: its queue pairs owned it, and are gone. The call waits for an event that is
             // being read, which is acknowledged with no `await` in between.
             let destroyed = sys::check(unsafe { (api().ibv_destroy_cq)(raw.get()) });

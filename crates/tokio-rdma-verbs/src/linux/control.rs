@@ -1,236 +1,237 @@
-//! The control thread, which makes every call that can block or race with the connection manager.
-//!
-//! Jobs run in the order of submission. An object is destroyed by a job that its last owner
-//! submits, so it is alive in every job that was submitted while it had an owner.
-#![expect(unsafe_code, reason = "it owns the event channel and sleeps in poll")]
+//! The control thread's loop. It runs jobs, reads events, and follows the host.
+#![expect(unsafe_code, reason = "it sleeps in poll")]
 
-use std::collections::{HashMap, VecDeque};
-use std::fs::File;
-use std::io::{self, Read, Write};
-use std::os::fd::{AsRawFd, FromRawFd, RawFd};
-use std::panic::{self, AssertUnwindSafe};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::collections::VecDeque;
+use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
-use std::{mem, thread};
+use std::{io, thread};
 
-use tokio_rdma_device::{Pending, Result};
-
-use super::channel::Channels;
-use super::device::{self, Context};
-use super::error::Attempt;
-use super::id::Entry;
-use super::lock;
-use super::sys::{self, Raw, api};
+use super::cm::events;
+use super::host::netlink::Notices;
+use super::jobs::{self, Job, Queues};
+use super::util::catch_panic;
+use super::{context, device, event_channel};
 
 /// How many events of one descriptor are handled before the others get their turn.
 const EVENTS_PER_TURN: usize = 32;
 
-/// The same for jobs. A request that is turned away leaves two, to reject and to destroy it, so
-/// with fewer than twice the events a flood of requests would make the queue grow without end.
+/// The same for jobs. A request that is turned away leaves two jobs, to reject and to destroy it.
+/// With fewer than twice the events, a flood of requests would make the queue grow without end.
 const JOBS_PER_TURN: usize = 4 * EVENTS_PER_TURN;
 
 /// How long the event channel is left alone after a read has failed, so that nothing spins.
 const BACK_OFF: Duration = Duration::from_millis(100);
 
-type Job = Box<dyn FnOnce(&mut Control) + Send>;
+/// The pauses before the scans that follow a change. One scan is not enough, because the kernel
+/// updates its GID tables some time after an address, and udev a device's node after the device.
+const SCAN_PAUSES: [Duration; 3] = [
+    Duration::from_millis(5),
+    Duration::from_millis(200),
+    Duration::from_secs(2),
+];
 
-static INBOX: OnceLock<Arc<Inbox>> = OnceLock::new();
-
-struct Inbox {
-    jobs: Mutex<VecDeque<Job>>,
-    /// An eventfd, written whenever `jobs` stops being empty.
-    bell: File,
+/// Subscribes to the host's changes. This comes before the first scan, so that none is missed.
+pub fn subscribe() -> Vec<Notices> {
+    let warn = |error: &_| tracing::warn!(%error, "cannot follow the host's addresses and devices");
+    let all = [Notices::of_interfaces(), Notices::of_devices()].into_iter();
+    all.filter_map(|notices| notices.inspect_err(warn).ok())
+        .collect()
 }
 
-/// What only the control thread touches.
-pub(super) struct Control {
-    /// The one event channel of all ids.
-    pub events: Raw<sys::rdma_event_channel>,
-    /// Every id that has not been destroyed, by its key.
-    pub ids: HashMap<usize, Entry>,
-    /// The key of each queue pair's id, by the queue pair's key.
-    pub queue_pairs: HashMap<usize, usize>,
-    pub channels: Channels,
-    devices: Vec<Watched>,
-}
-
-struct Watched {
-    context: Context,
-    /// Its async descriptor has failed, and would be ready for ever.
-    gone: bool,
-}
-
-/// Starts the thread. It is called until it succeeds once.
-pub(super) fn start() -> Result<()> {
-    let failed = |os| Attempt::Start.failed(os);
-    // SAFETY: the descriptor is new, so the file is its only owner.
-    let bell = unsafe {
-        match libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK) {
-            -1 => return Err(failed(io::Error::last_os_error())),
-            fd => File::from_raw_fd(fd),
-        }
-    };
-    let inbox = Arc::new(Inbox {
-        jobs: Mutex::default(),
-        bell,
-    });
-
-    // SAFETY: it takes no arguments.
-    let events = Raw::created(unsafe { (api().rdma_create_event_channel)() }).map_err(failed)?;
-    // SAFETY: the channel was just created.
-    let events_fd = unsafe { (*events.get()).fd };
+/// Starts the thread, which never ends.
+pub fn start(notices: Vec<Notices>) -> io::Result<()> {
     let control = Control {
-        events,
-        ids: HashMap::new(),
-        queue_pairs: HashMap::new(),
-        channels: Channels::default(),
-        devices: Vec::new(),
+        queues: jobs::start()?,
+        jobs: VecDeque::new(),
+        events_fd: event_channel::create()?,
+        events_resume_at: None,
+        notices,
+        scans: ScanSchedule::new(Instant::now()),
     };
-    let started = sys::set_nonblocking(events_fd).and_then(|()| {
-        let inbox = Arc::clone(&inbox);
-        let builder = thread::Builder::new().name("rdma-control".into());
-        builder.spawn(move || control.run(&inbox, events_fd))
-    });
-    if let Err(os) = started {
-        // SAFETY: the thread did not start, so the channel has no ids and no other user.
-        unsafe { (api().rdma_destroy_event_channel)(events.get()) };
-        return Err(failed(os));
-    }
-    INBOX.get_or_init(|| inbox);
-    Ok(())
+    let builder = thread::Builder::new().name("rdma-control".into());
+    builder.spawn(move || control.run()).map(drop)
 }
 
-/// Queues `job` for the control thread, from any thread, that one included.
-pub(super) fn submit(job: impl FnOnce(&mut Control) + Send + 'static) {
-    let inbox = INBOX
-        .get()
-        .expect("every object comes from a successful open");
-    let job = Box::new(job);
-    let mut jobs = lock(&inbox.jobs);
-    jobs.push_back(job);
-    let first = jobs.len() == 1;
-    drop(jobs);
-    if first {
-        // It fails only if the count is so high that the bell is ringing anyway.
-        let _ = (&inbox.bell).write(&1u64.to_ne_bytes());
-    }
-}
-
-/// Queues `job`, and gives its result.
-pub(super) fn call<T: Send + 'static>(
-    job: impl FnOnce(&mut Control) -> Result<T> + Send + 'static,
-) -> Pending<T> {
-    let (resolver, pending) = Pending::channel();
-    submit(move |control| resolver.resolve(job(control)));
-    pending
-}
-
-/// Runs `work`, which may reach a caller's sink, waker or destructor, and survives its panic.
-pub(super) fn shielded(work: impl FnOnce()) {
-    if panic::catch_unwind(AssertUnwindSafe(work)).is_err() {
-        tracing::error!("a callback panicked on an RDMA thread, which carries on");
-    }
-}
-
-/// Removes an entry, and gives back the memory of a past peak at an amortised constant cost.
-pub(super) fn remove<V>(map: &mut HashMap<usize, V>, key: usize) -> Option<V> {
-    let value = map.remove(&key);
-    if map.capacity() > 16 && map.len() < map.capacity() / 8 {
-        map.shrink_to(map.len() * 2);
-    }
-    value
+struct Control {
+    queues: &'static Queues,
+    /// Jobs that have been taken from the queue, and wait for their turn.
+    jobs: VecDeque<Job>,
+    events_fd: RawFd,
+    events_resume_at: Option<Instant>,
+    notices: Vec<Notices>,
+    scans: ScanSchedule,
 }
 
 impl Control {
-    /// Starts reading the async events of devices that are new since the last call.
-    pub fn watch_devices(&mut self) {
-        for context in device::known().iter().map(|device| device.context) {
-            if self
-                .devices
-                .iter()
-                .all(|old| old.context.key() != context.key())
-            {
-                let gone = sys::set_nonblocking(context.async_fd()).is_err();
-                self.devices.push(Watched { context, gone });
-            }
-        }
-    }
-
-    fn run(mut self, inbox: &Inbox, events_fd: RawFd) {
-        let mut jobs = VecDeque::<Job>::new();
-        let mut fds = Vec::new();
-        let mut resume = None;
+    fn run(mut self) {
         loop {
-            resume = resume.filter(|&at| Instant::now() < at);
-            // poll ignores a negative descriptor.
-            let unless = |skip: bool, fd| libc::pollfd {
-                fd: if skip { -1 } else { fd },
-                events: libc::POLLIN,
-                revents: 0,
-            };
-            fds.clear();
-            fds.push(unless(!jobs.is_empty(), inbox.bell.as_raw_fd()));
-            fds.push(unless(resume.is_some(), events_fd));
-            fds.extend(
-                self.devices
-                    .iter()
-                    .map(|it| unless(it.gone, it.context.async_fd())),
-            );
-            let timeout = match (jobs.is_empty(), resume) {
-                (false, _) => 0,
-                (true, Some(_)) => BACK_OFF.as_millis() as _,
-                (true, None) => -1,
-            };
-            // SAFETY: the pointer and length are those of `fds`.
-            if let -1 = unsafe { libc::poll(fds.as_mut_ptr(), fds.len() as _, timeout) } {
-                if io::Error::last_os_error().kind() == io::ErrorKind::Interrupted {
-                    continue;
-                }
-                // Out of memory, or `ulimit -n` was lowered: try everything, slowly.
-                thread::sleep(BACK_OFF);
-                fds.iter_mut()
-                    .for_each(|fd| fd.revents = (fd.fd >= 0).into());
-            }
-
-            for (index, fd) in fds[2..].iter().enumerate() {
-                let context = self.devices[index].context;
-                if fd.revents != 0
-                    && let Err(error) = self.drain(|control| control.read_async_event(context))
-                {
-                    tracing::warn!(%error, "an RDMA device has gone");
-                    self.devices[index].gone = true;
-                    shielded(|| self.fail_device(context));
-                }
-            }
-            if fds[1].revents != 0
-                && let Err(error) = self.drain(Self::read_cm_event)
-            {
-                tracing::error!(%error, "cannot read the connection manager's events");
-                resume = Some(Instant::now() + BACK_OFF);
-            }
-            if fds[0].revents != 0 {
-                // Silenced first, so that a job queued after the take rings it again.
-                let _ = (&inbox.bell).read(&mut [0; 8]);
-                jobs = mem::take(&mut *lock(&inbox.jobs));
-            }
-            for job in jobs.drain(..jobs.len().min(JOBS_PER_TURN)) {
-                shielded(|| job(&mut self));
-            }
+            self.turn();
         }
     }
 
-    /// Reads one turn's events. Running out of them is no error.
-    fn drain(&mut self, mut read: impl FnMut(&mut Self) -> io::Result<()>) -> io::Result<()> {
-        use io::ErrorKind::{Interrupted, WouldBlock};
+    fn turn(&mut self) {
+        self.events_resume_at.take_if(|at| *at <= Instant::now());
+        let contexts = context::all();
+        let mut fds = vec![
+            self.jobs.is_empty().then(|| self.queues.fd()),
+            self.events_resume_at.is_none().then_some(self.events_fd),
+        ];
+        fds.extend(self.notices.iter().map(|notices| Some(notices.fd())));
+        fds.extend(contexts.iter().map(|context| Some(context.async_fd())));
+        let at_once = (!self.jobs.is_empty()).then(Instant::now);
+        let deadlines = [at_once, self.events_resume_at, self.scans.due()];
+        let mut ready = wait(&fds, deadlines.into_iter().flatten().min()).into_iter();
+        let mut next_is_ready = || ready.next() == Some(true);
+        let (has_jobs, has_events) = (next_is_ready(), next_is_ready());
 
-        for _ in 0..EVENTS_PER_TURN {
-            let mut result = Ok(());
-            shielded(|| result = read(self));
-            match result {
-                Err(error) if matches!(error.kind(), WouldBlock | Interrupted) => break,
-                other => other?,
+        let mut host_changed = false;
+        self.notices.retain(|notices| {
+            let read = if next_is_ready() {
+                notices.read()
+            } else {
+                Ok(false)
+            };
+            host_changed |= matches!(read, Ok(true));
+            read.inspect_err(|error| tracing::warn!(%error, "cannot follow the host any more"))
+                .is_ok()
+        });
+        for context in contexts.iter().filter(|_| next_is_ready()) {
+            let read = read_some(|| {
+                events::read_async_event(context).map(|of_port| host_changed |= of_port)
+            });
+            if let Err(error) = read {
+                tracing::debug!(%error, "cannot read a device's events");
+                events::remove_device(&context.device);
             }
         }
-        Ok(())
+        if has_events && let Err(error) = read_some(events::read_cm_event) {
+            tracing::error!(%error, "cannot read the connection manager's events");
+            self.events_resume_at = Some(Instant::now() + BACK_OFF);
+        }
+        if has_jobs {
+            self.jobs = self.queues.take();
+        }
+        let count = self.jobs.len().min(JOBS_PER_TURN);
+        self.jobs.drain(..count).for_each(catch_panic);
+        self.follow_host(host_changed);
+    }
+
+    fn follow_host(&mut self, has_changed: bool) {
+        let now = Instant::now();
+        if has_changed {
+            self.scans.restart(now);
+        }
+        if self.scans.due().is_some_and(|due| due <= now) {
+            if let Err(error) = device::scan() {
+                tracing::debug!(%error, "cannot scan the RDMA devices");
+            }
+            self.scans.scanned(now, Instant::now());
+        }
+        device::take_removed()
+            .iter()
+            .for_each(events::remove_device);
+        catch_panic(device::report_changes);
+    }
+}
+
+/// When to scan the devices next.
+struct ScanSchedule {
+    /// The time of the next scan, and its index in [`SCAN_PAUSES`].
+    next: Option<(Instant, usize)>,
+    /// On a host that changes all the time, this keeps scans to a fifth of the thread's time.
+    not_before: Instant,
+}
+
+impl ScanSchedule {
+    fn new(now: Instant) -> Self {
+        Self {
+            next: None,
+            not_before: now,
+        }
+    }
+
+    fn due(&self) -> Option<Instant> {
+        self.next.map(|(at, _)| at.max(self.not_before))
+    }
+
+    /// Starts a new series of scans, without putting off one that is due sooner.
+    fn restart(&mut self, now: Instant) {
+        let first = now + SCAN_PAUSES[0];
+        self.next = Some((self.next.map_or(first, |(at, _)| at.min(first)), 0));
+    }
+
+    fn scanned(&mut self, start: Instant, end: Instant) {
+        self.not_before = end + 4 * (end - start);
+        let index = self.next.map_or(0, |(_, index)| index + 1);
+        self.next = SCAN_PAUSES.get(index).map(|&pause| (end + pause, index));
+    }
+}
+
+/// Sleeps until a descriptor is readable or `deadline` has passed, and says which ones are.
+fn wait(fds: &[Option<RawFd>], deadline: Option<Instant>) -> Vec<bool> {
+    let entry = |fd: &Option<RawFd>| libc::pollfd {
+        // poll ignores a negative descriptor.
+        fd: fd.unwrap_or(-1),
+        events: libc::POLLIN,
+        revents: 0,
+    };
+    let mut entries: Vec<_> = fds.iter().map(entry).collect();
+    let left = deadline.map(|at| at.saturating_duration_since(Instant::now()));
+    let timeout = left.map_or(-1, |left| left.as_micros().div_ceil(1000) as _);
+    // SAFETY: the pointer and length are those of `entries`.
+    let status = unsafe { libc::poll(entries.as_mut_ptr(), entries.len() as _, timeout) };
+    if status == -1 && io::Error::last_os_error().kind() != io::ErrorKind::Interrupted {
+        // Memory is short, or `ulimit -n` was lowered. Every descriptor is tried, slowly.
+        thread::sleep(BACK_OFF);
+        return fds.iter().map(Option::is_some).collect();
+    }
+    entries.iter().map(|entry| entry.revents != 0).collect()
+}
+
+/// Reads one turn's events. Running out of them is no error.
+fn read_some(mut read: impl FnMut() -> io::Result<()>) -> io::Result<()> {
+    use io::ErrorKind::{Interrupted, WouldBlock};
+
+    for _ in 0..EVENTS_PER_TURN {
+        let mut result = Ok(());
+        catch_panic(|| result = read());
+        match result {
+            Err(error) if matches!(error.kind(), WouldBlock | Interrupted) => break,
+            other => other?,
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The milliseconds at which scans of 10 ms start, if the host changes at each of `changes`.
+    fn scans(changes: impl Fn(u64) -> bool) -> Vec<u64> {
+        let start = Instant::now();
+        let (mut schedule, mut scans) = (ScanSchedule::new(start), Vec::new());
+        for ms in 0..5000 {
+            let now = start + Duration::from_millis(ms);
+            if changes(ms) {
+                schedule.restart(now);
+            }
+            if schedule.due().is_some_and(|due| due <= now) {
+                schedule.scanned(now, now + Duration::from_millis(10));
+                scans.push(ms);
+            }
+        }
+        scans
+    }
+
+    #[test]
+    fn a_change_is_followed_by_three_scans_and_then_by_rest() {
+        assert_eq!(scans(|_| false), []);
+        assert_eq!(scans(|ms| ms == 100), [105, 315, 2325]);
+    }
+
+    #[test]
+    fn endless_changes_neither_put_scans_off_nor_fill_the_thread_with_them() {
+        assert!(scans(|_| true).into_iter().eq((5..5000).step_by(50)));
     }
 }

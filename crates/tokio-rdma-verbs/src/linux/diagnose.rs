@@ -8,7 +8,7 @@ use tokio_rdma_device::{Error, ErrorKind, Result};
 
 use super::error::Attempt;
 
-/// The files that a host's RDMA stack shows.
+/// The files of the kernel's RDMA stack, in /sys and /dev.
 pub(super) struct Host {
     classes: PathBuf,
     nodes: PathBuf,
@@ -22,18 +22,16 @@ impl Host {
         }
     }
 
-    /// Fails unless there are descriptors enough to load the libraries and open every device.
-    /// Without them, each of those steps would report that something is not installed.
-    pub fn check_descriptors(&self) -> Result<()> {
-        // Each device takes two, and so does looking at the host.
-        let pipes = (0..=self.class("infiniband").len()).map(|_| io::pipe());
-        let spare: io::Result<Vec<_>> = pipes.collect();
-        spare.map(drop).map_err(|os| Attempt::Start.failed(os))
-    }
-
     /// Fails if the kernel's side is incomplete, or closed to this process.
     pub fn check(&self) -> Result<()> {
         if self.class("infiniband").is_empty() {
+            // In the mode `netns exclusive`, a device is visible in one network namespace only.
+            if self.uverbs_nodes_exist() {
+                return Err(no_device(
+                    "in this network namespace, though the host has one: move it here with `rdma \
+                     dev set DEVICE netns NAME`, or start the container with `--network host`",
+                ));
+            }
             return Err(no_device(
                 "on this host: load the card's driver, or add a Soft-RoCE device with `modprobe \
                  rdma_rxe && rdma link add rxe0 type rxe netdev eth0`",
@@ -57,7 +55,7 @@ impl Host {
         })
     }
 
-    /// The reason why librdmacm lists no device.
+    /// The reason why libibverbs lists no device.
     pub fn why_no_device(&self) -> Error {
         self.check().err().unwrap_or_else(|| {
             self.unusable(
@@ -66,6 +64,11 @@ impl Host {
                  it, and restart this program",
             )
         })
+    }
+
+    fn uverbs_nodes_exist(&self) -> bool {
+        let mut nodes = fs::read_dir(&self.nodes).into_iter().flatten().flatten();
+        nodes.any(|node| node.file_name().to_string_lossy().starts_with("uverbs"))
     }
 
     fn try_node(&self, name: &str) -> Result<()> {
@@ -139,6 +142,14 @@ mod tests {
             fs::write(path, "").unwrap();
         }
         host.check().unwrap();
+    }
+
+    #[test]
+    fn a_node_without_a_device_points_to_another_namespace() {
+        let root = tempfile::tempdir().unwrap();
+        fs::create_dir_all(root.path().join("dev/infiniband/uverbs0")).unwrap();
+        let error = Host::at(root.path()).why_no_device();
+        assert!(error.message.contains("network namespace"), "{error}");
     }
 
     #[test]

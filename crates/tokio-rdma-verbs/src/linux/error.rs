@@ -1,5 +1,4 @@
 //! Turns an errno into its cause and cure, which depend on what was attempted.
-#![expect(unsafe_code, reason = "it calls getrlimit")]
 
 use std::net::{IpAddr, SocketAddr};
 use std::{fmt, io};
@@ -11,10 +10,13 @@ use libc::{
 use tokio_rdma_device::{Error, ErrorKind, QueueSizes};
 
 use super::device;
-use super::ports::HostAddresses;
+use super::host::interfaces::Interfaces;
+use super::host::limits::{self, Limit};
 
 const PORT_CURE: &str = "the port is in use: choose another, or stop the program that `rdma \
                          resource show cm_id` shows on it";
+
+const REMOVED: &str = "the device has been removed or has failed: see `rdma link` and `dmesg`";
 
 /// What a failed call was for.
 #[derive(Clone, Copy, Debug)]
@@ -45,7 +47,22 @@ impl Attempt {
         Error::new(kind, format!("cannot {self}: {os}; {cure}")).with_os(os)
     }
 
-    /// The error for a call that was not worth making.
+    /// The error for a call on a device that has gone.
+    pub fn device_removed(self) -> Error {
+        Error::new(
+            ErrorKind::DeviceRemoved,
+            format!("cannot {self}: {REMOVED}"),
+        )
+    }
+
+    /// The error for an address of a device that librdmacm cannot use.
+    pub fn no_guid(self) -> Error {
+        let cure = device::GUID_CURE;
+        let message = format!("cannot {self}: the node GUID of its RDMA device is 0: {cure}");
+        Error::new(ErrorKind::AddrNotAvailable, message)
+    }
+
+    /// The error for a call whose arguments or order are wrong, so that it is not made.
     pub fn refused(self, because: impl fmt::Display) -> Error {
         Error::new(ErrorKind::InvalidInput, format!("cannot {self}: {because}"))
     }
@@ -70,7 +87,16 @@ impl Attempt {
                 "no port is free: widen the sysctl net.ipv4.ip_local_port_range",
             ),
             (_, EMFILE) => return (Exhausted, descriptor_cure()),
-            (_, ENOMEM | EPERM) if pins => return (Exhausted, memlock_cure(limit(Limit::Memlock))),
+            // librdmacm opens a device when it is first used, and gives this errno if it cannot.
+            (Bind(_) | Resolve(..), ENODEV) if limits::check_spare_descriptors().is_err() => {
+                return (Exhausted, descriptor_cure());
+            }
+            (Listen(Some(SocketAddr::V6(_))), EAFNOSUPPORT) if has_device_without_ipv6() => (
+                AddrNotAvailable,
+                "this host has an erdma device, which cannot listen on IPv6: use 0.0.0.0, or an \
+                 address of another device",
+            ),
+            (_, ENOMEM | EPERM) if pins => return (Exhausted, memlock_cure(Limit::Memlock.get())),
             (Bind(_) | Listen(_) | Resolve(..), ENODEV | EADDRNOTAVAIL | EAFNOSUPPORT) => {
                 return (AddrNotAvailable, address_cure(&device::addresses()));
             }
@@ -148,10 +174,7 @@ impl Attempt {
                 InvalidInput,
                 "an argument is out of range, or the call is out of the order in rdma_cm(7)",
             ),
-            (_, EIO | ENODEV | ENXIO) => (
-                DeviceRemoved,
-                "the device has been removed or has failed: see `rdma link` and `dmesg`",
-            ),
+            (_, EIO | ENODEV | ENXIO) => (DeviceRemoved, REMOVED),
             _ => (Other, "`dmesg` may have the driver's reason"),
         };
         (kind, cure.to_owned())
@@ -194,9 +217,14 @@ impl fmt::Display for Attempt {
     }
 }
 
+fn has_device_without_ipv6() -> bool {
+    let devices = device::present();
+    devices.iter().any(|it| it.quirks.cannot_listen_on_ipv6)
+}
+
 fn is_local(ip: IpAddr) -> bool {
     let ip = ip.to_canonical();
-    ip.is_unspecified() || ip.is_loopback() || HostAddresses::query().contains(ip)
+    ip.is_unspecified() || ip.is_loopback() || Interfaces::query().is_ok_and(|host| host.has_ip(ip))
 }
 
 fn memlock_cure(limit: Option<u64>) -> String {
@@ -214,41 +242,19 @@ fn memlock_cure(limit: Option<u64>) -> String {
 }
 
 fn descriptor_cure() -> String {
-    let limit = limit(Limit::Descriptors).unwrap_or(u64::MAX);
+    let limit = Limit::Descriptors.get().unwrap_or(u64::MAX);
     format!("all {limit} descriptors are in use: raise `ulimit -n` or systemd's LimitNOFILE")
 }
 
 fn address_cure(addresses: &[String]) -> String {
     if addresses.is_empty() {
-        return "no RDMA device has an address: find its interface with `rdma link`, and give \
-                that one with `ip address add`"
-            .to_owned();
+        return device::why_no_address();
     }
     format!(
         "RDMA goes only through an interface that has a device, and on this host those have the \
          addresses {}",
         addresses.join(", ")
     )
-}
-
-enum Limit {
-    Memlock,
-    Descriptors,
-}
-
-/// The soft limit, unless there is none.
-fn limit(which: Limit) -> Option<u64> {
-    let resource = match which {
-        Limit::Memlock => libc::RLIMIT_MEMLOCK,
-        Limit::Descriptors => libc::RLIMIT_NOFILE,
-    };
-    let mut limit = libc::rlimit {
-        rlim_cur: libc::RLIM_INFINITY,
-        rlim_max: 0,
-    };
-    // SAFETY: `limit` is writable for the call, which leaves it alone if it fails.
-    unsafe { libc::getrlimit(resource, &raw mut limit) };
-    (limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur)
 }
 
 #[cfg(test)]
@@ -276,9 +282,9 @@ mod tests {
             (Listen(Some(v4)), EADDRINUSE, AddrInUse, "192.0.2.9:80"),
             (Bind(addr("[::]:1")), EADDRNOTAVAIL, AddrInUse, "in use"),
             (Bind(addr("[::]:0")), EADDRNOTAVAIL, Exhausted, "port_range"),
-            (Bind(v4), EADDRNOTAVAIL, AddrNotAvailable, "interface"),
+            (Bind(v4), EADDRNOTAVAIL, AddrNotAvailable, "rdma link"),
             (Bind(v4), EACCES, PermissionDenied, "CAP_NET_BIND_SERVICE"),
-            (Bind(v4), ENODEV, AddrNotAvailable, "interface"),
+            (Bind(v4), ENODEV, AddrNotAvailable, "rdma link"),
             (Bind(link_local), EINVAL, InvalidInput, "link-local"),
             (
                 Resolve(Some(v4), addr("[::1]:1")),

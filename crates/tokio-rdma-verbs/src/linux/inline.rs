@@ -5,16 +5,17 @@ use std::sync::Mutex;
 
 use tokio_rdma_device::QueueSizes;
 
-use super::lock;
+use super::util::lock;
 
-/// The sizes to which a refused wish last fell. Some drivers log each refusal.
+/// The sizes that a device last granted after it had refused more inline data. They are remembered
+/// because some drivers log each refusal.
 ///
 /// mlx5 limits the bytes of the whole send queue, so a refusal says nothing of a smaller queue.
 #[derive(Debug, Default)]
 pub(super) struct InlineLimit(Mutex<Option<QueueSizes>>);
 
 impl InlineLimit {
-    /// Calls `create` with the wish for inline data, and halves that until it is granted.
+    /// Calls `create` with the inline size of `wish`, and halves that size until the call succeeds.
     pub fn lowering<T>(
         &self,
         wish: QueueSizes,
@@ -34,7 +35,7 @@ impl InlineLimit {
                     return Ok(created);
                 }
                 Err(error) if inline == 0 => return Err(error),
-                // A lack of memory passes, so it is not remembered.
+                // A lack of memory is temporary, so it is not remembered.
                 Err(error) => refused = error.kind() == io::ErrorKind::InvalidInput,
             }
             inline = if inline >= 32 {

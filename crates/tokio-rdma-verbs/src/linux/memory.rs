@@ -2,43 +2,14 @@
 #![expect(unsafe_code, reason = "it lends memory to the device")]
 
 use std::mem;
-use std::sync::{Arc, OnceLock, mpsc};
-use std::thread;
+use std::sync::Arc;
 
 use tokio_rdma_device::{Access, Memory, Pending, ProtectionDomain, Registration, Result};
 
-use super::control;
-use super::device::Context;
+use super::context::{self, Context};
 use super::error::Attempt;
+use super::jobs::Thread;
 use super::sys::{self, Raw, api};
-
-/// Pinning up to this many bytes costs about as much as creating a queue pair. It is done on the
-/// control thread, so that the buffers of a new connection never wait behind a large region.
-const SMALL: usize = 256 * 1024;
-
-type Job = Box<dyn FnOnce() + Send>;
-
-static LARGE_JOBS: OnceLock<mpsc::Sender<Job>> = OnceLock::new();
-
-/// Starts the thread for large registrations, unless it is running.
-pub(super) fn start() -> Result<()> {
-    if LARGE_JOBS.get().is_none() {
-        let (sender, jobs) = mpsc::channel::<Job>();
-        let builder = thread::Builder::new().name("rdma-memory".into());
-        let started = builder.spawn(move || jobs.into_iter().for_each(control::shielded));
-        started.map_err(|os| Attempt::Start.failed(os))?;
-        LARGE_JOBS.get_or_init(|| sender);
-    }
-    Ok(())
-}
-
-/// Runs a job that pins or unpins `len` bytes.
-fn submit(len: usize, job: impl FnOnce() + Send + 'static) {
-    match LARGE_JOBS.get() {
-        Some(jobs) if len > SMALL => jobs.send(Box::new(job)).expect("the thread never ends"),
-        _ => control::submit(move |_| job()),
-    }
-}
 
 /// An owner of a protection domain. Its registrations and queue pairs are others.
 #[derive(Clone, Debug)]
@@ -47,13 +18,16 @@ pub(super) struct Domain(Arc<Allocated>);
 #[derive(Debug)]
 struct Allocated {
     raw: Raw<sys::ibv_pd>,
-    context: Context,
+    context: Arc<Context>,
 }
 
-pub(super) fn create_domain(context: Context) -> Pending<Arc<dyn ProtectionDomain>> {
-    control::call(move |_| {
+pub(super) fn create_domain(device: u64) -> Pending<Arc<dyn ProtectionDomain>> {
+    Thread::Control.call(move || {
+        let device =
+            context::of_device(device).ok_or_else(|| Attempt::CreateDomain.device_removed())?;
+        let context = Arc::clone(&device.0);
         sys::set_errno(0);
-        // SAFETY: the context lives for ever.
+        // SAFETY: the domain holds `context`, which keeps it valid.
         let raw = Raw::created(unsafe { (api().ibv_alloc_pd)(context.get()) });
         let raw = raw.map_err(|os| Attempt::CreateDomain.failed(os))?;
         Ok(Arc::new(Domain(Arc::new(Allocated { raw, context }))) as _)
@@ -65,8 +39,8 @@ impl Domain {
         self.0.raw
     }
 
-    pub fn context(&self) -> Context {
-        self.0.context
+    pub fn context(&self) -> &Arc<Context> {
+        &self.0.context
     }
 
     fn pin(self, memory: Arc<Memory>, access: Access) -> Result<Box<dyn Registration>> {
@@ -74,12 +48,22 @@ impl Domain {
         if memory.is_empty() {
             return Err(attempt.refused("a region needs at least one byte"));
         }
-        let (start, access) = (memory.as_ptr().cast(), access.bits() as libc::c_int);
+        if self.context().device.is_gone() {
+            return Err(attempt.device_removed());
+        }
+        let (domain, start, len) = (self.raw().get(), memory.as_ptr().cast(), memory.len());
+        let required = access - Access::RELAXED_ORDERING;
         sys::set_errno(0);
         // SAFETY: `self` keeps the domain alive. The memory is kept until it is deregistered, and
         // tolerates changes at any moment.
         let raw = Raw::created(unsafe {
-            (api().ibv_reg_mr)(self.raw().get(), start, memory.len(), access)
+            match api().ibv_reg_mr_iova2 {
+                // Only this call drops an optional flag that the kernel does not know.
+                Some(register) if access != required => {
+                    register(domain, start, len, memory.addr(), access.bits())
+                }
+                _ => (api().ibv_reg_mr)(domain, start, len, required.bits() as _),
+            }
         });
         let raw = raw.map_err(|os| attempt.failed(os))?;
         // SAFETY: the region was just created.
@@ -95,20 +79,17 @@ impl Domain {
 
 impl ProtectionDomain for Domain {
     fn register(&self, memory: Arc<Memory>, access: Access) -> Pending<Box<dyn Registration>> {
-        let ((resolver, pending), domain) = (Pending::channel(), self.clone());
-        submit(memory.len(), move || {
-            resolver.resolve(domain.pin(memory, access))
-        });
-        pending
+        let domain = self.clone();
+        Thread::for_memory(memory.len()).call(move || domain.pin(memory, access))
     }
 }
 
 impl Drop for Allocated {
     fn drop(&mut self) {
-        let raw = self.raw;
-        control::submit(move |_| {
+        let (raw, context) = (self.raw, Arc::clone(&self.context));
+        Thread::Control.submit(move || {
             // SAFETY: whatever was made in the domain owned it, and is gone.
-            if let Err(os) = sys::check(unsafe { (api().ibv_dealloc_pd)(raw.get()) }) {
+            if let Err(os) = context.check_release(unsafe { (api().ibv_dealloc_pd)(raw.get()) }) {
                 tracing::warn!("{}", Attempt::Release("protection domain").failed(os));
             }
         });
@@ -133,7 +114,8 @@ struct Pinned {
 impl Pinned {
     fn release(self) -> Result<()> {
         // SAFETY: this is the region's only owner, and is consumed.
-        sys::check(unsafe { (api().ibv_dereg_mr)(self.raw.get()) }).map_err(|os| {
+        let status = unsafe { (api().ibv_dereg_mr)(self.raw.get()) };
+        self.domain.context().check_release(status).map_err(|os| {
             let error = Attempt::Release("memory region").failed(os);
             tracing::error!("{error}");
             self.memory.leak();
@@ -144,9 +126,10 @@ impl Pinned {
 }
 
 impl Region {
-    fn release(&mut self, done: impl FnOnce(Result<()>) + Send + 'static) {
-        if let Some(pinned) = self.pinned.take() {
-            submit(pinned.memory.len(), move || done(pinned.release()));
+    fn release(&mut self) -> Pending<()> {
+        match self.pinned.take() {
+            Some(pinned) => Thread::for_memory(pinned.memory.len()).call(|| pinned.release()),
+            None => Pending::ready(Ok(())),
         }
     }
 }
@@ -161,14 +144,12 @@ impl Registration for Region {
     }
 
     fn deregister(mut self: Box<Self>) -> Pending<()> {
-        let (resolver, pending) = Pending::channel();
-        self.release(|result| resolver.resolve(result));
-        pending
+        self.release()
     }
 }
 
 impl Drop for Region {
     fn drop(&mut self) {
-        self.release(drop);
+        drop(self.release());
     }
 }

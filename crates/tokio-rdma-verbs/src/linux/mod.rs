@@ -1,82 +1,32 @@
-//! The provider, and the process-wide start-up behind it.
+//! The implementation for Linux. Each module imports only those that are declared above it.
 
-mod address;
-mod channel;
-mod completion;
-mod control;
-mod device;
-mod diagnose;
-mod error;
-mod events;
-mod id;
-mod inline;
-mod mailbox;
-mod memory;
-mod ports;
-mod post;
-mod queue_pair;
-mod resolve;
 mod sys;
+mod util;
 
-use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+mod host;
 
-use tokio_rdma_device::{CmId, Device, EventSink, Pending, Provider, Result};
+mod device;
 
-use device::VerbsDevice;
-use diagnose::Host;
+mod error;
 
-#[derive(Debug)]
-struct Verbs {
-    devices: Vec<Arc<VerbsDevice>>,
-}
+mod diagnose;
+mod event_channel;
+mod faults;
+mod inline;
+mod jobs;
+mod post;
 
-pub(crate) fn open() -> Result<Arc<dyn Provider>> {
-    static STARTED: Mutex<bool> = Mutex::new(false);
+mod context;
 
-    let host = Host::at(Path::new("/"));
-    let mut started = lock(&STARTED);
-    if !*started {
-        host.check_descriptors()?;
-        sys::load()?;
-        // librdmacm gives up for good on a device that it once failed to open, so it is asked
-        // only when nothing is known to stand in its way.
-        host.check()?;
-    }
-    let devices = match device::scan() {
-        Ok(devices) if !devices.is_empty() => devices,
-        Ok(_) => return Err(host.why_no_device()),
-        Err(os) => {
-            let mut error = host.why_no_device();
-            error.message += &format!(" [rdma_get_devices: {os}]");
-            return Err(error);
-        }
-    };
-    if !*started {
-        memory::start()?;
-        control::start()?;
-        *started = true;
-    }
-    control::submit(control::Control::watch_devices);
-    Ok(Arc::new(Verbs { devices }))
-}
+mod channel;
+mod memory;
 
-impl Provider for Verbs {
-    fn devices(&self) -> Vec<Arc<dyn Device>> {
-        let devices = self.devices.iter();
-        devices.map(|device| Arc::clone(device) as _).collect()
-    }
+mod completion;
 
-    fn has_loopback(&self) -> bool {
-        false
-    }
+mod cm;
 
-    fn create_id(&self, sink: EventSink) -> Pending<Arc<dyn CmId>> {
-        id::create(sink)
-    }
-}
+mod control;
 
-/// No lock of this crate is held while foreign code runs, so a poisoned one guards sound data.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+mod provider;
+
+pub(crate) use provider::{faults_of, open};

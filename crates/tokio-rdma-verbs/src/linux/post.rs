@@ -1,6 +1,7 @@
 //! Turns requests into C work requests, and hands them to the provider.
 #![expect(unsafe_code, reason = "it posts through the provider's functions")]
 
+use std::cell::Cell;
 use std::mem::{self, offset_of};
 use std::{fmt, io, ptr};
 
@@ -20,12 +21,22 @@ const _: () = {
 
 pub(super) type Post<W> = unsafe extern "C" fn(*mut ibv_qp, *mut W, *mut *mut W) -> c_int;
 
+/// The longest chain that a queue pair keeps room for. A work request has 128 bytes.
+const SHORT_CHAIN: usize = 8;
+
+thread_local! {
+    /// Room for longer chains, which all queue pairs share so that an idle one stays small.
+    static LONG_CHAIN: Cell<Vec<ibv_send_wr>> = const { Cell::new(Vec::new()) };
+}
+
 /// The posting end of a queue pair.
 pub(super) struct Poster {
     pair: Raw<ibv_qp>,
     post_send: Post<ibv_send_wr>,
     post_recv: Post<ibv_recv_wr>,
-    /// Grows to the longest chain, so that an idle connection costs nothing here.
+    /// Whether an empty READ is given one empty segment in place of none.
+    reads_need_a_segment: bool,
+    /// Room for a short chain. It is allocated on first use.
     chain: Vec<ibv_send_wr>,
 }
 
@@ -37,11 +48,13 @@ impl Poster {
         pair: Raw<ibv_qp>,
         post_send: Post<ibv_send_wr>,
         post_recv: Post<ibv_recv_wr>,
+        reads_need_a_segment: bool,
     ) -> Self {
         Self {
             pair,
             post_send,
             post_recv,
+            reads_need_a_segment,
             chain: Vec::new(),
         }
     }
@@ -58,10 +71,10 @@ impl Poster {
         let Some(last) = requests.len().checked_sub(1) else {
             return Ok(());
         };
-        if self.chain.len() < requests.len() {
-            self.grow(requests.len());
-        }
-        let first = self.chain.as_mut_ptr();
+        let first = match self.chain.len() >= requests.len() {
+            true => self.chain.as_mut_ptr(),
+            false => self.room_for(requests.len()),
+        };
         let mut work = first;
         for request in requests {
             let range = request.segments.start as usize..request.segments.end as usize;
@@ -72,8 +85,14 @@ impl Poster {
                 });
             };
             let next = work.wrapping_add(1);
-            // SAFETY: the chain has an element for each request, reached through `first` alone.
-            fill(unsafe { &mut *work }, request, segments, next);
+            // SAFETY: there is room for each request, which is reached through `first` alone.
+            fill(
+                unsafe { &mut *work },
+                request,
+                segments,
+                next,
+                self.reads_need_a_segment,
+            );
             work = next;
         }
         let mut bad = ptr::null_mut();
@@ -110,10 +129,25 @@ impl Poster {
         sys::check(unsafe { (self.post_recv)(self.pair.get(), &raw mut work, &raw mut bad) })
     }
 
-    #[cold]
-    fn grow(&mut self, len: usize) {
-        // SAFETY: the struct is all integers and raw pointers.
-        self.chain = vec![unsafe { mem::zeroed() }; len.next_power_of_two()];
+    /// Room for `len` work requests, which is valid until this thread's next post.
+    #[inline(never)]
+    fn room_for(&mut self, len: usize) -> *mut ibv_send_wr {
+        let grow = |chain: &mut Vec<ibv_send_wr>| {
+            if chain.len() < len {
+                // SAFETY: the struct is all integers and raw pointers.
+                *chain = vec![unsafe { mem::zeroed() }; len.next_power_of_two()];
+            }
+            chain.as_mut_ptr()
+        };
+        let shared = |long: &Cell<Vec<_>>| {
+            let mut chain = long.take();
+            let first = grow(&mut chain);
+            long.set(chain);
+            first
+        };
+        // A thread that is ending may have lost its own.
+        let shared = (len > SHORT_CHAIN).then(|| LONG_CHAIN.try_with(shared).ok());
+        shared.flatten().unwrap_or_else(|| grow(&mut self.chain))
     }
 }
 
@@ -124,6 +158,7 @@ fn fill(
     request: &SendRequest,
     segments: &[Segment],
     next: *mut ibv_send_wr,
+    reads_need_a_segment: bool,
 ) {
     work.wr_id = request.id;
     work.next = next;
@@ -145,6 +180,7 @@ fn fill(
         }
         Opcode::Read { remote } => {
             aim(work, remote);
+            work.num_sge = work.num_sge.max(reads_need_a_segment.into());
             sys::IBV_WR_RDMA_READ
         }
         Opcode::Write {
@@ -253,7 +289,7 @@ mod tests {
     /// Posts each chain in turn, with one segment for each request, and gives the last result.
     fn post(fake: &mut Fake, chains: &[&[Opcode]]) -> Result<(), PostError> {
         let pair = Raw::new((&raw mut *fake).cast()).unwrap();
-        let mut poster = Poster::new(pair, record, no_receives);
+        let mut poster = Poster::new(pair, record, no_receives, false);
         let mut result = Ok(());
         for chain in chains {
             let request = |(index, &opcode): (u32, _)| SendRequest {
@@ -264,7 +300,7 @@ mod tests {
             };
             let requests: Vec<_> = (0..).zip(*chain).map(request).collect();
             // SAFETY: `record` touches no segment.
-            result = unsafe { poster.send(&requests, &[Segment::default(); 4]) };
+            result = unsafe { poster.send(&requests, &[Segment::default(); 40]) };
         }
         result
     }
@@ -326,11 +362,36 @@ mod tests {
     }
 
     #[test]
+    fn an_empty_read_gets_an_empty_segment_only_where_the_device_needs_one() {
+        for needs_one in [false, true] {
+            let mut fake = Fake::default();
+            let pair = Raw::new((&raw mut fake).cast()).unwrap();
+            let read = SendRequest {
+                id: 0,
+                opcode: Opcode::Read {
+                    remote: Remote::default(),
+                },
+                flags: SendFlags::SIGNALED,
+                segments: 0..0,
+            };
+            // SAFETY: the request has no segment, and the list that is posted for it is static.
+            let len = unsafe {
+                Poster::new(pair, record, no_receives, needs_one)
+                    .send(&[read], &[])
+                    .unwrap();
+                (*fake.seen[0].sg_list).length
+            };
+            assert_eq!((fake.seen[0].num_sge, len), (needs_one.into(), 0));
+        }
+    }
+
+    #[test]
     fn each_chain_ends_at_its_own_length() {
         let mut fake = Fake::default();
-        post(&mut fake, &[&[SEND; 3], &[], &[SEND], &[SEND; 4]]).unwrap();
-        let ids: Vec<_> = fake.seen.iter().map(|work| work.wr_id).collect();
-        assert_eq!(ids, [0, 1, 2, 0, 0, 1, 2, 3]);
+        let lengths = [3, 0, 1, 4, 40, SHORT_CHAIN + 1, 2];
+        post(&mut fake, &lengths.map(|len| &[SEND; 40][..len])).unwrap();
+        let ids = fake.seen.iter().map(|work| work.wr_id as usize);
+        assert!(ids.eq(lengths.into_iter().flat_map(|len| 0..len)));
     }
 
     #[test]
@@ -352,7 +413,7 @@ mod tests {
     #[test]
     fn a_segment_out_of_range_posts_nothing() {
         let mut fake = Fake::default();
-        assert_eq!(post(&mut fake, &[&[SEND; 5]]).unwrap_err().posted, 0);
+        assert_eq!(post(&mut fake, &[&[SEND; 41]]).unwrap_err().posted, 0);
         assert!(fake.seen.is_empty());
     }
 }

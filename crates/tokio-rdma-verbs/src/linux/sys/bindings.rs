@@ -7,6 +7,7 @@ pub type __uint8_t = libc::c_uchar;
 pub type __uint16_t = libc::c_ushort;
 pub type __uint32_t = libc::c_uint;
 pub type __uint64_t = libc::c_ulong;
+pub type __ssize_t = libc::c_long;
 pub type sa_family_t = libc::c_ushort;
 #[repr(C)]
 #[derive(Copy, Clone)]
@@ -78,6 +79,15 @@ pub union ibv_gid {
 pub struct ibv_gid__bindgen_ty_1 {
     pub subnet_prefix: __be64,
     pub interface_id: __be64,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ibv_gid_entry {
+    pub gid: ibv_gid,
+    pub gid_index: u32,
+    pub port_num: u32,
+    pub gid_type: u32,
+    pub ndev_ifindex: u32,
 }
 pub const IBV_NODE_UNKNOWN: ibv_node_type = -1;
 pub const IBV_NODE_CA: ibv_node_type = 1;
@@ -522,9 +532,38 @@ pub struct ibv_qp_cap {
     pub max_recv_sge: u32,
     pub max_inline_data: u32,
 }
+pub const IBV_QP_INIT_ATTR_PD: ibv_qp_init_attr_mask = 1;
+pub const IBV_QP_INIT_ATTR_XRCD: ibv_qp_init_attr_mask = 2;
+pub const IBV_QP_INIT_ATTR_CREATE_FLAGS: ibv_qp_init_attr_mask = 4;
+pub const IBV_QP_INIT_ATTR_MAX_TSO_HEADER: ibv_qp_init_attr_mask = 8;
+pub const IBV_QP_INIT_ATTR_IND_TABLE: ibv_qp_init_attr_mask = 16;
+pub const IBV_QP_INIT_ATTR_RX_HASH: ibv_qp_init_attr_mask = 32;
+pub const IBV_QP_INIT_ATTR_SEND_OPS_FLAGS: ibv_qp_init_attr_mask = 64;
+pub type ibv_qp_init_attr_mask = libc::c_uint;
+pub const IBV_QP_EX_WITH_RDMA_WRITE: ibv_qp_create_send_ops_flags = 1;
+pub const IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM: ibv_qp_create_send_ops_flags = 2;
+pub const IBV_QP_EX_WITH_SEND: ibv_qp_create_send_ops_flags = 4;
+pub const IBV_QP_EX_WITH_SEND_WITH_IMM: ibv_qp_create_send_ops_flags = 8;
+pub const IBV_QP_EX_WITH_RDMA_READ: ibv_qp_create_send_ops_flags = 16;
+pub const IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP: ibv_qp_create_send_ops_flags = 32;
+pub const IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD: ibv_qp_create_send_ops_flags = 64;
+pub const IBV_QP_EX_WITH_LOCAL_INV: ibv_qp_create_send_ops_flags = 128;
+pub const IBV_QP_EX_WITH_BIND_MW: ibv_qp_create_send_ops_flags = 256;
+pub const IBV_QP_EX_WITH_SEND_WITH_INV: ibv_qp_create_send_ops_flags = 512;
+pub const IBV_QP_EX_WITH_TSO: ibv_qp_create_send_ops_flags = 1024;
+pub const IBV_QP_EX_WITH_ATOMIC_WRITE: ibv_qp_create_send_ops_flags = 4096;
+pub type ibv_qp_create_send_ops_flags = libc::c_uint;
 #[repr(C)]
 #[derive(Copy, Clone)]
-pub struct ibv_qp_init_attr {
+pub struct ibv_rx_hash_conf {
+    pub rx_hash_function: u8,
+    pub rx_hash_key_len: u8,
+    pub rx_hash_key: *mut u8,
+    pub rx_hash_fields_mask: u64,
+}
+#[repr(C)]
+#[derive(Copy, Clone)]
+pub struct ibv_qp_init_attr_ex {
     pub qp_context: *mut libc::c_void,
     pub send_cq: *mut ibv_cq,
     pub recv_cq: *mut ibv_cq,
@@ -532,12 +571,15 @@ pub struct ibv_qp_init_attr {
     pub cap: ibv_qp_cap,
     pub qp_type: ibv_qp_type,
     pub sq_sig_all: libc::c_int,
-}
-#[repr(C)]
-#[repr(align(8))]
-#[derive(Copy, Clone)]
-pub struct ibv_qp_init_attr_ex {
-    pub _bindgen_opaque_blob: [u64; 17usize],
+    pub comp_mask: u32,
+    pub pd: *mut ibv_pd,
+    pub xrcd: *mut ibv_xrcd,
+    pub create_flags: u32,
+    pub max_tso_header: u16,
+    pub rwq_ind_tbl: *mut ibv_rwq_ind_table,
+    pub rx_hash_conf: ibv_rx_hash_conf,
+    pub source_qpn: u32,
+    pub send_ops_flags: u64,
 }
 #[repr(C)]
 #[repr(align(8))]
@@ -1160,6 +1202,18 @@ pub struct verbs_context {
     pub context: ibv_context,
 }
 unsafe extern "C" {
+    pub fn ibv_get_device_list(num_devices: *mut libc::c_int) -> *mut *mut ibv_device;
+}
+unsafe extern "C" {
+    pub fn ibv_free_device_list(list: *mut *mut ibv_device);
+}
+unsafe extern "C" {
+    pub fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context;
+}
+unsafe extern "C" {
+    pub fn ibv_close_device(context: *mut ibv_context) -> libc::c_int;
+}
+unsafe extern "C" {
     pub fn ibv_get_async_event(
         context: *mut ibv_context,
         event: *mut ibv_async_event,
@@ -1182,10 +1236,36 @@ unsafe extern "C" {
     ) -> libc::c_int;
 }
 unsafe extern "C" {
+    pub fn ibv_query_gid(
+        context: *mut ibv_context,
+        port_num: u8,
+        index: libc::c_int,
+        gid: *mut ibv_gid,
+    ) -> libc::c_int;
+}
+unsafe extern "C" {
+    pub fn _ibv_query_gid_table(
+        context: *mut ibv_context,
+        entries: *mut ibv_gid_entry,
+        max_entries: usize,
+        flags: u32,
+        entry_size: usize,
+    ) -> isize;
+}
+unsafe extern "C" {
     pub fn ibv_alloc_pd(context: *mut ibv_context) -> *mut ibv_pd;
 }
 unsafe extern "C" {
     pub fn ibv_dealloc_pd(pd: *mut ibv_pd) -> libc::c_int;
+}
+unsafe extern "C" {
+    pub fn ibv_reg_mr_iova2(
+        pd: *mut ibv_pd,
+        addr: *mut libc::c_void,
+        length: usize,
+        iova: u64,
+        access: libc::c_uint,
+    ) -> *mut ibv_mr;
 }
 unsafe extern "C" {
     pub fn ibv_reg_mr(
@@ -1238,6 +1318,9 @@ unsafe extern "C" {
 }
 unsafe extern "C" {
     pub fn ibv_fork_init() -> libc::c_int;
+}
+unsafe extern "C" {
+    pub fn ibv_is_fork_initialized() -> ibv_fork_status;
 }
 #[repr(C)]
 #[repr(align(8))]
@@ -1374,9 +1457,6 @@ unsafe extern "C" {
     pub fn rdma_create_event_channel() -> *mut rdma_event_channel;
 }
 unsafe extern "C" {
-    pub fn rdma_destroy_event_channel(channel: *mut rdma_event_channel);
-}
-unsafe extern "C" {
     pub fn rdma_create_id(
         channel: *mut rdma_event_channel,
         id: *mut *mut rdma_cm_id,
@@ -1402,10 +1482,9 @@ unsafe extern "C" {
     pub fn rdma_resolve_route(id: *mut rdma_cm_id, timeout_ms: libc::c_int) -> libc::c_int;
 }
 unsafe extern "C" {
-    pub fn rdma_create_qp(
+    pub fn rdma_create_qp_ex(
         id: *mut rdma_cm_id,
-        pd: *mut ibv_pd,
-        qp_init_attr: *mut ibv_qp_init_attr,
+        qp_init_attr: *mut ibv_qp_init_attr_ex,
     ) -> libc::c_int;
 }
 unsafe extern "C" {

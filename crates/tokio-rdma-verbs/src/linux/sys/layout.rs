@@ -40,13 +40,14 @@ fn work_requests_and_completions() {
 
 #[test]
 fn verbs_objects() {
-    same!(ibv_device: transport_type name ibdev_path);
+    same!(ibv_device: transport_type name dev_path ibdev_path);
     same!(ibv_context_ops: poll_cq req_notify_cq post_send post_recv);
-    same!(ibv_context: device ops async_fd num_comp_vectors abi_compat);
+    same!(ibv_context: device ops cmd_fd async_fd num_comp_vectors abi_compat);
     same!(ibv_mr: lkey rkey);
     same!(ibv_comp_channel: fd);
     same!(ibv_qp_cap: max_send_wr max_recv_wr max_send_sge max_recv_sge max_inline_data);
-    same!(ibv_qp_init_attr: qp_context send_cq recv_cq srq cap qp_type sq_sig_all);
+    same!(ibv_qp_init_attr_ex: send_cq recv_cq cap qp_type sq_sig_all comp_mask pd send_ops_flags);
+    same!(ibv_gid_entry: gid port_num);
     same!(ibv_qp_attr: min_rnr_timer);
     same!(ibv_async_event: event_type;
         element.cq = element.cq, element.qp = element.qp, element.port_num = element.port_num);

@@ -1,6 +1,7 @@
 //! Opens the libraries at run time.
 
 use std::error::Error as _;
+use std::io;
 use std::mem::ManuallyDrop;
 
 use tokio_rdma_device::{Error, ErrorKind, Result};
@@ -43,13 +44,21 @@ impl Library {
     }
 }
 
+/// The error's source says what is missing, without the cure.
 fn missing(name: &str, error: &libloading::Error) -> Error {
-    let cause = error.source().unwrap_or(error);
-    let message = format!(
-        "cannot load {name} ({cause}): install rdma-core, with `apt-get install libibverbs1 \
-         librdmacm1 ibverbs-providers` or `dnf install libibverbs librdmacm`"
-    );
-    Error::new(ErrorKind::LibraryMissing, message)
+    let cause = format!("cannot load {name} ({})", error.source().unwrap_or(error));
+    let message = format!("{cause}: {}", cure(cfg!(target_feature = "crt-static")));
+    Error::new(ErrorKind::LibraryMissing, message).with_os(io::Error::other(cause))
+}
+
+fn cure(is_static: bool) -> &'static str {
+    if is_static {
+        "this program is linked statically, so it can load no library; build it for a `-gnu` \
+         target, or with `-C target-feature=-crt-static`"
+    } else {
+        "install rdma-core, with `apt-get install libibverbs1 librdmacm1 ibverbs-providers` or \
+         `dnf install libibverbs librdmacm`"
+    }
 }
 
 #[cfg(test)]
@@ -62,5 +71,11 @@ mod tests {
         assert_eq!(error.kind, ErrorKind::LibraryMissing);
         assert!(error.message.starts_with("cannot load libnot-ibverbs.so.1"));
         assert!(error.message.contains("apt-get install libibverbs1"));
+        assert!(!error.os.unwrap().to_string().contains("install"));
+    }
+
+    #[test]
+    fn a_static_program_is_not_told_to_install_anything() {
+        assert!(cure(true).contains("crt-static") && !cure(true).contains("install"));
     }
 }

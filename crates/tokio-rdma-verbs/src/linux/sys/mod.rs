@@ -1,14 +1,17 @@
 //! The C libraries: their types, their functions, and their ways of reporting failure.
 #![expect(unsafe_code, reason = "this is the FFI layer")]
 
+pub mod address;
 mod bindings;
 #[cfg(all(test, feature = "rdma-sys"))]
 mod layout;
 
+use std::ffi::CStr;
 use std::os::fd::RawFd;
+use std::path::PathBuf;
 use std::ptr::NonNull;
 use std::sync::OnceLock;
-use std::{fmt, io};
+use std::{fmt, fs, io, mem};
 
 use libc::{c_int, c_uint, c_void};
 use tokio_rdma_device::Result;
@@ -17,15 +20,18 @@ pub(crate) use bindings::*;
 
 /// Declares [`Api`]. The compiler holds each signature against the generated one.
 macro_rules! api {
-    ($($library:ident { $(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)* })*) => {
+    (
+        $($library:ident { $(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)* })*;
+        $($(#[$doc:meta])* optional fn $optional:ident($($takes:ty),*) -> $gives:ty;)*
+    ) => {
         /// The functions of both libraries, which stay loaded for ever.
         pub(crate) struct Api {
             $($(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*)*
-            /// Absent before rdma-core 35.
-            pub ibv_is_fork_initialized: Option<unsafe extern "C" fn() -> ibv_fork_status>,
+            $($(#[$doc])* pub $optional: Option<unsafe extern "C" fn($($takes),*) -> $gives>,)*
         }
 
         $($(const _: unsafe extern "C" fn($($argument),*) $(-> $result)? = bindings::$name;)*)*
+        $(const _: unsafe extern "C" fn($($takes),*) -> $gives = bindings::$optional;)*
 
         impl Api {
             #[cfg(not(feature = "rdma-sys"))]
@@ -35,27 +41,23 @@ macro_rules! api {
                 unsafe {
                     Ok(Self {
                         $($($name: libraries.$library.function(stringify!($name))?,)*)*
-                        ibv_is_fork_initialized:
-                            libraries.verbs.function("ibv_is_fork_initialized").ok(),
+                        $($optional: libraries.verbs.function(stringify!($optional)).ok(),)*
                     })
                 }
             }
 
             #[cfg(feature = "rdma-sys")]
             fn load() -> Result<Self> {
-                use std::mem::transmute;
-
-                // Looked up, so that the build works with headers that lack it.
+                // The optional ones are looked up, so that the build works with headers that lack them.
                 let this = libloading::os::unix::Library::this();
                 // SAFETY: rdma-sys declares the same C functions, with its own names for the types.
                 unsafe {
                     Ok(Self {
-                        $($($name: transmute::<
+                        $($($name: mem::transmute::<
                             *const (),
                             unsafe extern "C" fn($($argument),*) $(-> $result)?,
                         >(rdma_sys::$name as *const ()),)*)*
-                        ibv_is_fork_initialized:
-                            this.get("ibv_is_fork_initialized").ok().map(|symbol| *symbol),
+                        $($optional: this.get(stringify!($optional)).ok().map(|symbol| *symbol),)*
                     })
                 }
             }
@@ -68,6 +70,7 @@ api! {
         fn ibv_ack_async_event(*mut ibv_async_event);
         fn ibv_ack_cq_events(*mut ibv_cq, c_uint);
         fn ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd;
+        fn ibv_close_device(*mut ibv_context) -> c_int;
         fn ibv_create_comp_channel(*mut ibv_context) -> *mut ibv_comp_channel;
         fn ibv_create_cq(*mut ibv_context, c_int, *mut c_void, *mut ibv_comp_channel, c_int) -> *mut ibv_cq;
         fn ibv_dealloc_pd(*mut ibv_pd) -> c_int;
@@ -76,10 +79,14 @@ api! {
         fn ibv_destroy_cq(*mut ibv_cq) -> c_int;
         fn ibv_destroy_qp(*mut ibv_qp) -> c_int;
         fn ibv_fork_init() -> c_int;
+        fn ibv_free_device_list(*mut *mut ibv_device);
         fn ibv_get_async_event(*mut ibv_context, *mut ibv_async_event) -> c_int;
         fn ibv_get_cq_event(*mut ibv_comp_channel, *mut *mut ibv_cq, *mut *mut c_void) -> c_int;
+        fn ibv_get_device_list(*mut c_int) -> *mut *mut ibv_device;
         fn ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
+        fn ibv_open_device(*mut ibv_device) -> *mut ibv_context;
         fn ibv_query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;
+        fn ibv_query_gid(*mut ibv_context, u8, c_int, *mut ibv_gid) -> c_int;
         fn ibv_query_port(*mut ibv_context, u8, *mut _compat_ibv_port_attr) -> c_int;
         fn ibv_reg_mr(*mut ibv_pd, *mut c_void, usize, c_int) -> *mut ibv_mr;
     }
@@ -90,8 +97,7 @@ api! {
         fn rdma_connect(*mut rdma_cm_id, *mut rdma_conn_param) -> c_int;
         fn rdma_create_event_channel() -> *mut rdma_event_channel;
         fn rdma_create_id(*mut rdma_event_channel, *mut *mut rdma_cm_id, *mut c_void, rdma_port_space) -> c_int;
-        fn rdma_create_qp(*mut rdma_cm_id, *mut ibv_pd, *mut ibv_qp_init_attr) -> c_int;
-        fn rdma_destroy_event_channel(*mut rdma_event_channel);
+        fn rdma_create_qp_ex(*mut rdma_cm_id, *mut ibv_qp_init_attr_ex) -> c_int;
         fn rdma_destroy_id(*mut rdma_cm_id) -> c_int;
         fn rdma_disconnect(*mut rdma_cm_id) -> c_int;
         fn rdma_free_devices(*mut *mut ibv_context);
@@ -103,7 +109,13 @@ api! {
         fn rdma_resolve_addr(*mut rdma_cm_id, *mut sockaddr, *mut sockaddr, c_int) -> c_int;
         fn rdma_resolve_route(*mut rdma_cm_id, c_int) -> c_int;
         fn rdma_set_option(*mut rdma_cm_id, c_int, c_int, *mut c_void, usize) -> c_int;
-    }
+    };
+    /// Absent before rdma-core 28.
+    optional fn ibv_reg_mr_iova2(*mut ibv_pd, *mut c_void, usize, u64, c_uint) -> *mut ibv_mr;
+    /// Absent before rdma-core 32.
+    optional fn _ibv_query_gid_table(*mut ibv_context, *mut ibv_gid_entry, usize, u32, usize) -> isize;
+    /// Absent before rdma-core 35.
+    optional fn ibv_is_fork_initialized() -> ibv_fork_status;
 }
 
 #[cfg(not(feature = "rdma-sys"))]
@@ -124,6 +136,21 @@ pub(crate) fn load() -> Result<()> {
 pub(crate) fn api() -> &'static Api {
     API.get()
         .expect("every object comes from a successful open")
+}
+
+/// The file that libibverbs was loaded from, with its links followed.
+pub(crate) fn library_path() -> Option<PathBuf> {
+    // SAFETY: the struct is all pointers. On success its name is that of a library which is never
+    // unloaded, and ends in NUL.
+    let name = unsafe {
+        let mut found: libc::Dl_info = mem::zeroed();
+        let function = api().ibv_open_device as *const c_void;
+        if libc::dladdr(function, &raw mut found) == 0 || found.dli_fname.is_null() {
+            return None;
+        }
+        CStr::from_ptr(found.dli_fname)
+    };
+    fs::canonicalize(name.to_str().ok()?).ok()
 }
 
 impl Api {
@@ -163,9 +190,15 @@ impl<T> Raw<T> {
         self.0.as_ptr()
     }
 
-    /// What maps know the object by while it lives.
+    /// Its address, which is its key in maps for as long as it lives.
     pub fn key(self) -> usize {
         self.get().addr()
+    }
+}
+
+impl<T> PartialEq for Raw<T> {
+    fn eq(&self, other: &Self) -> bool {
+        self.0 == other.0
     }
 }
 

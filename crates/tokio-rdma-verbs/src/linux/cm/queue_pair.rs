@@ -6,29 +6,28 @@ use std::sync::Arc;
 use std::{io, mem, ptr};
 
 use tokio_rdma_device::{
-    Destroyed, DeviceInfo, PostError, QueuePair, QueuePairSpec, QueueSizes, Result, Segment,
-    SendRequest,
+    AtomicCap, Destroyed, DeviceInfo, PostError, QueuePair, QueuePairSpec, QueueSizes, Result,
+    Segment, SendRequest, Transport,
 };
 
-use super::completion::Queue;
-use super::control::{self, Control};
-use super::error::Attempt;
-use super::id::Id;
-use super::memory::Domain;
-use super::post::Poster;
-use super::sys::{self, Raw, api};
-
-/// What an id's entry knows of its queue pair.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Attached {
-    pub raw: Raw<sys::ibv_qp>,
-    pub completions: Raw<sys::ibv_cq>,
-}
+use super::id::{Attached, Entry, Id, Table, with_table};
+use crate::linux::completion::Queue;
+use crate::linux::context::Context;
+use crate::linux::device::VerbsDevice;
+use crate::linux::error::Attempt;
+use crate::linux::host::fork;
+use crate::linux::jobs::Thread;
+use crate::linux::memory::Domain;
+use crate::linux::post::Poster;
+use crate::linux::sys::{self, Raw, api};
+use crate::linux::util::remove_and_shrink;
 
 #[derive(Debug)]
 struct Pair {
     poster: Poster,
     sizes: QueueSizes,
+    context: Arc<Context>,
+    port: u8,
     /// Taken when destruction starts.
     parts: Option<Parts>,
 }
@@ -42,20 +41,16 @@ struct Parts {
     domain: Arc<Domain>,
 }
 
-pub(super) fn create(
-    control: &mut Control,
-    id: Id,
-    spec: QueuePairSpec,
-) -> Result<Box<dyn QueuePair>> {
+pub(super) fn create(table: &mut Table, id: Id, spec: QueuePairSpec) -> Result<Box<dyn QueuePair>> {
     let attempt = Attempt::CreateQueuePair(spec.sizes);
-    let entry = control.entry(id.raw());
-    let device = entry.require_device(attempt)?;
+    let entry = table.entry(id.raw());
+    let context = Arc::clone(entry.require_context(attempt)?);
+    let device = &context.device;
     if entry.queue_pair.is_some() {
         return Err(attempt.refused("the id already has one"));
     }
     check_sizes(spec.sizes, &device.info).map_err(|why| attempt.refused(why))?;
 
-    let here = device.context.key();
     let domain = (spec.domain as Arc<dyn Any + Send + Sync>)
         .downcast::<Domain>()
         .ok();
@@ -63,27 +58,27 @@ pub(super) fn create(
         .downcast::<Queue>()
         .ok();
     let (Some(domain), Some(completions)) = (
-        domain.filter(|domain| domain.context().key() == here),
-        completions.filter(|queue| queue.context.key() == here),
+        domain.filter(|domain| Arc::ptr_eq(domain.context(), &context)),
+        completions.filter(|queue| Arc::ptr_eq(&queue.context, &context)),
     ) else {
         let name = &device.info.name;
         return Err(attempt.refused(format!(
             "its domain and completion queue must be those of {name}"
         )));
     };
-    let ops = device.context.ops();
+    let ops = context.ops();
     let (Some(post_send), Some(post_recv)) = (ops.post_send, ops.post_recv) else {
         return Err(attempt.refused("the device's provider cannot post: use another device"));
     };
 
-    let (raw, granted) = device
-        .inline_limit
-        .lowering(spec.sizes, |inline| {
-            let mut attr = sys::ibv_qp_init_attr {
-                qp_context: ptr::null_mut(),
+    let create = |inline, operations: Option<u64>| {
+        let names_operations = operations.map_or(0, |_| sys::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS);
+        // SAFETY: the attributes are all integers and pointers. The id, the domain and the queue
+        // are alive and of one device, and `Parts` keeps them so. Only this thread touches the id.
+        unsafe {
+            let mut attr = sys::ibv_qp_init_attr_ex {
                 send_cq: completions.raw.get(),
                 recv_cq: completions.raw.get(),
-                srq: ptr::null_mut(),
                 // Devices differ over what an empty queue means, so each gets at least one slot.
                 cap: sys::ibv_qp_cap {
                     max_send_wr: spec.sizes.send.max(1),
@@ -93,34 +88,48 @@ pub(super) fn create(
                     max_inline_data: inline,
                 },
                 qp_type: sys::IBV_QPT_RC,
+                // With 1, mlx5 would copy the results of atomics through its completions.
                 sq_sig_all: 0,
+                comp_mask: sys::IBV_QP_INIT_ATTR_PD | names_operations,
+                pd: domain.raw().get(),
+                send_ops_flags: operations.unwrap_or(0),
+                ..mem::zeroed()
             };
-            // SAFETY: the id, the domain and the queue are alive and of one device, and `Parts` keeps
-            // them so. Only this thread touches the id.
-            unsafe {
-                sys::check((api().rdma_create_qp)(
-                    id.raw().get(),
-                    domain.raw().get(),
-                    &raw mut attr,
-                ))?;
-                Ok((Raw::created((*id.raw().get()).qp)?, attr.cap))
-            }
-        })
-        .map_err(|os| attempt.failed(os))?;
+            // bnxt_re refuses sizes without setting errno.
+            sys::set_errno(libc::EINVAL);
+            sys::check((api().rdma_create_qp_ex)(id.raw().get(), &raw mut attr))?;
+            Ok((Raw::created((*id.raw().get()).qp)?, attr.cap))
+        }
+    };
+    // mlx4 has the same vendor as mlx5, and refuses a list of operations.
+    let create = |inline| match send_operations(device) {
+        Some(operations) => create(inline, Some(operations)).or_else(|_| create(inline, None)),
+        None => create(inline, None),
+    };
+    let created = context.inline_limit.lowering(spec.sizes, create);
+    let (raw, granted) = created.map_err(|os| attempt.failed(os))?;
 
+    let port = entry.port;
     entry.queue_pair = Some(Attached {
         raw,
         completions: completions.raw,
     });
-    control.queue_pairs.insert(raw.key(), id.raw().key());
+    table.queue_pairs.insert(raw.key(), id.raw().key());
     Ok(Box::new(Pair {
-        poster: Poster::new(raw, post_send, post_recv),
+        poster: Poster::new(
+            raw,
+            post_send,
+            post_recv,
+            device.quirks.reads_need_a_segment,
+        ),
         sizes: QueueSizes {
             send: granted.max_send_wr,
             receive: granted.max_recv_wr,
             segments: granted.max_send_sge,
             inline: granted.max_inline_data,
         },
+        context,
+        port,
         parts: Some(Parts {
             raw,
             id,
@@ -128,6 +137,23 @@ pub(super) fn create(
             domain,
         }),
     }))
+}
+
+/// The operations that will be posted, for a device that makes its send slots smaller if it knows.
+fn send_operations(device: &VerbsDevice) -> Option<u64> {
+    let transfers = sys::IBV_QP_EX_WITH_RDMA_WRITE
+        | sys::IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM
+        | sys::IBV_QP_EX_WITH_SEND
+        | sys::IBV_QP_EX_WITH_SEND_WITH_IMM
+        | sys::IBV_QP_EX_WITH_RDMA_READ;
+    let atomics = match device.info.atomic_cap {
+        AtomicCap::None => 0,
+        _ => sys::IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | sys::IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD,
+    };
+    device
+        .quirks
+        .pads_send_slots
+        .then_some((transfers | atomics).into())
 }
 
 fn check_sizes(sizes: QueueSizes, info: &DeviceInfo) -> Result<(), String> {
@@ -147,26 +173,40 @@ fn check_sizes(sizes: QueueSizes, info: &DeviceInfo) -> Result<(), String> {
     Ok(())
 }
 
-/// # Safety
-///
-/// The queue pair must be alive.
-pub(super) unsafe fn set_rnr_timer(pair: Raw<sys::ibv_qp>, timer: u8) -> io::Result<()> {
-    // SAFETY: the struct is all integers, and the caller vouches for the queue pair.
-    sys::check(unsafe {
+/// Sets the RNR timer that the handshake asked for, which the connection manager leaves at 655 ms.
+/// iWARP has no such timer.
+pub(super) fn apply_rnr_timer(entry: &mut Entry) {
+    let (Some(timer), Some(pair), Some(context)) =
+        (entry.rnr_timer.take(), entry.queue_pair, &entry.context)
+    else {
+        return;
+    };
+    if context.device.info.transport == Transport::Iwarp {
+        return;
+    }
+    // SAFETY: the struct is all integers, and a queue pair is alive while it is attached.
+    let status = unsafe {
         let mut attr = sys::ibv_qp_attr {
             min_rnr_timer: timer,
             ..mem::zeroed()
         };
-        (api().ibv_modify_qp)(pair.get(), &raw mut attr, sys::IBV_QP_MIN_RNR_TIMER as _)
-    })
+        (api().ibv_modify_qp)(
+            pair.raw.get(),
+            &raw mut attr,
+            sys::IBV_QP_MIN_RNR_TIMER as _,
+        )
+    };
+    if let Err(error) = sys::check(status) {
+        tracing::warn!(%error, "cannot set the RNR timer, so a missing receive costs 655 ms");
+    }
 }
 
 impl Parts {
-    /// Does what `rdma_destroy_qp` does, which would hide the result.
-    fn destroy(self, control: &mut Control) -> Result<()> {
+    /// Does the work of `rdma_destroy_qp`, which is not used because it hides the result.
+    fn destroy(self, table: &mut Table) -> Result<()> {
         let id = self.id.raw();
-        control.entry(id).queue_pair = None;
-        control::remove(&mut control.queue_pairs, self.raw.key());
+        table.entry(id).queue_pair = None;
+        remove_and_shrink(&mut table.queue_pairs, self.raw.key());
         // SAFETY: the poster is gone, async events are acked as they are read, and only this
         // thread touches the id, which has a device.
         let destroyed = unsafe {
@@ -189,8 +229,14 @@ impl Parts {
 
 impl Pair {
     fn release(&mut self, done: impl FnOnce(Result<()>) + Send + 'static) {
-        if let Some(parts) = self.parts.take() {
-            control::submit(move |control| done(parts.destroy(control)));
+        let Some(parts) = self.parts.take() else {
+            return;
+        };
+        match fork::check() {
+            Ok(()) => {
+                Thread::Control.submit(move || done(with_table(|table| parts.destroy(table))))
+            }
+            Err(forked) => done(Err(forked)),
         }
     }
 }
@@ -198,6 +244,10 @@ impl Pair {
 impl QueuePair for Pair {
     fn sizes(&self) -> QueueSizes {
         self.sizes
+    }
+
+    fn port_was_down(&self) -> bool {
+        self.context.port_was_down(self.port)
     }
 
     unsafe fn post_send(

@@ -3,11 +3,11 @@
 
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 
-use super::sys;
+use super::bindings::sockaddr;
 
 /// Room for either kind of address, as librdmacm takes them.
 #[repr(C)]
-pub(super) union CAddress {
+pub union CAddress {
     v4: libc::sockaddr_in,
     v6: libc::sockaddr_in6,
 }
@@ -47,7 +47,7 @@ impl CAddress {
         }
     }
 
-    pub fn as_mut_ptr(&mut self) -> *mut sys::sockaddr {
+    pub fn as_mut_ptr(&mut self) -> *mut sockaddr {
         (&raw mut *self).cast()
     }
 }
@@ -57,7 +57,7 @@ impl CAddress {
 /// # Safety
 ///
 /// `addr` must point to an aligned socket address that is as long as its family says.
-pub(super) unsafe fn read(addr: *const libc::sockaddr) -> Option<SocketAddr> {
+pub unsafe fn read(addr: *const libc::sockaddr) -> Option<SocketAddr> {
     // SAFETY: the family comes first in every address, and says which type the rest has.
     unsafe {
         match i32::from((*addr).sa_family) {

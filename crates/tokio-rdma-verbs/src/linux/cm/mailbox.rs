@@ -5,8 +5,7 @@ use std::sync::Mutex;
 
 use tokio_rdma_device::{CmEvent, EventSink};
 
-use super::control::shielded;
-use super::lock;
+use crate::linux::util::{catch_panic, lock};
 
 /// Only the control thread delivers, which keeps the events in order.
 #[derive(Default)]
@@ -34,16 +33,16 @@ impl Mailbox {
         match state.sink.clone() {
             Some(sink) if state.waiting.is_empty() => {
                 drop(state);
-                shielded(move || sink(event));
+                catch_panic(move || sink(event));
             }
-            // Whoever sets the sink has the backlog flushed.
+            // Setting a sink queues a job that flushes these.
             _ => state.waiting.push_back(event),
         }
     }
 
     pub fn flush(&self) {
         while let Some((sink, event)) = self.next() {
-            shielded(move || sink(event));
+            catch_panic(move || sink(event));
         }
     }
 
