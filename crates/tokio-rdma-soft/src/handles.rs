@@ -189,6 +189,10 @@ impl<C: Carrier> api::QueuePair for QueuePair<C> {
         self.sizes
     }
 
+    fn port_was_down(&self) -> bool {
+        self.owner.node.with(|state| state.connection.port_is_down)
+    }
+
     unsafe fn post_send(
         &mut self,
         requests: &[SendRequest],

@@ -19,6 +19,7 @@ for (const link of document.querySelectorAll(".docblock a")) {
 
 pages! {
     architecture: "architecture.md",
+    cards: "cards.md",
     command: "command.md",
     guarantees: "guarantees.md",
     negotiation: "negotiation.md",

@@ -49,6 +49,8 @@ pub(crate) struct Connection {
     pub(crate) peer: Option<SocketAddr>,
     pub(crate) path: Option<PathParams>,
     pub(crate) queue_pair: Option<QueuePair>,
+    /// Only a simulated port can go down.
+    pub(crate) port_is_down: bool,
     pub(crate) events: VecDeque<CmEvent>,
     /// The request that has come, until the carrier takes it to a listener.
     pub(crate) request: Option<Greeting>,

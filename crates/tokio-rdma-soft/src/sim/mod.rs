@@ -245,6 +245,7 @@ impl Host {
         };
         self.for_each_id(|State { connection, .. }| {
             if connection.queue_pair.is_some() {
+                connection.port_is_down = !up;
                 connection.events.push_back(CmEvent::Async(event));
             }
         });

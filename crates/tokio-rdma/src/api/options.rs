@@ -180,7 +180,8 @@ impl Options {
     }
 
     /// How long to wait for an answer before each retry, rounded up to 4.096 µs × 2ⁿ. It can be
-    /// at most 2 hours. The default is 500 ms, so a dead peer is found in about 4 s.
+    /// at most 2 hours. The default is 500 ms, so a dead peer is found in about 4 s. A card may
+    /// take up to four times as long, and Intel's ignore this setting.
     pub fn ack_timeout(mut self, timeout: Duration) -> Self {
         self.link.ack_timeout = timeout;
         self
@@ -194,14 +195,14 @@ impl Options {
     }
 
     /// How long the *peer* waits before it tries such a SEND again, rounded up to one of the
-    /// transport's steps from 10 µs to 655.36 ms. The default is 640 µs.
+    /// transport's steps from 10 µs to 655.36 ms. The default is 640 µs. Intel's cards ignore it.
     pub fn rnr_timer(mut self, delay: Duration) -> Self {
         self.link.rnr_timer = delay;
         self
     }
 
     /// The IP type of service byte, which on RoCE picks the traffic class. The default is the
-    /// system's.
+    /// system's. The connecting end's value holds for both directions.
     pub fn type_of_service(mut self, tos: u8) -> Self {
         self.link.type_of_service = Some(tos);
         self

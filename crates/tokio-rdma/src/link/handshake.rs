@@ -170,7 +170,8 @@ impl Handshake {
         } = self;
         let is_passive = request.is_some();
         let reply = reply?;
-        let peer = request.unwrap_or(reply);
+        let mut peer = request.unwrap_or(reply);
+        peer.depths = id.corrected_depths().unwrap_or(peer.depths);
         let agreement = position.agree(peer.depths)?;
         let agreed = agreement.depths.initiator_depth;
         // The reply overwrites the active side's depths, upward too.
@@ -210,7 +211,7 @@ impl Handshake {
         span.in_scope(|| tracing::debug!(depths = %established.depths, "established"));
         link.cause = explain::runtime_gone();
         runtime.spawn(
-            Supervisor::new(link, signals.ended, &config)
+            Supervisor::new(link, signals.ended, &config, agreed > 0)
                 .run()
                 .instrument(span),
         );

@@ -9,12 +9,13 @@ use futures::FutureExt;
 use futures::channel::oneshot;
 use futures::future::BoxFuture;
 use tokio::time::{Instant, sleep, timeout};
+use tokio_rdma_device::Transport;
 
 use super::resources::Link;
 use super::watchdog::{Verdict, Watchdog};
 use super::{Ending, LinkConfig};
 use crate::base::error::{Error, ErrorKind, Result, explain};
-use crate::queue::QueueEvent;
+use crate::queue::{Operation, QueueEvent};
 
 /// How long a flush waits for the event that explains it, which travels by another way.
 const EXPLANATION_DEADLINE: Duration = Duration::from_millis(200);
@@ -23,6 +24,8 @@ pub(super) struct Supervisor {
     link: Link,
     ended: oneshot::Receiver<Ending>,
     watchdog: Watchdog,
+    /// Makes the request that shows whether the peer of an idle connection is alive.
+    probe: fn() -> Operation,
     close_timeout: Duration,
 }
 
@@ -34,12 +37,24 @@ enum Wakeup {
 }
 
 impl Supervisor {
-    pub(super) fn new(link: Link, ended: oneshot::Receiver<Ending>, config: &LinkConfig) -> Self {
-        let watchdog = Watchdog::new(config, Instant::now());
+    pub(super) fn new(
+        link: Link,
+        ended: oneshot::Receiver<Ending>,
+        config: &LinkConfig,
+        can_read: bool,
+    ) -> Self {
+        let watchdog = Watchdog::new(config, link.pd.device(), Instant::now());
+        let device = link.pd.device();
+        // Soft-iWARP completes a WRITE as soon as it is in the socket, which proves nothing.
+        let probe = match (device.transport, device.card_vendor) {
+            (Transport::Iwarp, None) if can_read => Operation::probe_by_read,
+            _ => Operation::probe,
+        };
         Self {
             link,
             ended,
             watchdog,
+            probe,
             close_timeout: config.close_timeout,
         }
     }
@@ -81,6 +96,7 @@ impl Supervisor {
                 Wakeup::Queue(QueueEvent::Stopped { explained: false }) => {
                     return match timeout(EXPLANATION_DEADLINE, &mut self.ended).await {
                         Ok(ending) => self.cause_of(ending),
+                        Err(_) if queue.port_was_down() => explain::port_down(),
                         Err(_) => explain::unexplained_flush(),
                     };
                 }
@@ -138,7 +154,7 @@ impl Supervisor {
         }
         match self.watchdog.judge(progress, Instant::now()) {
             Verdict::Wait => {}
-            Verdict::Probe => queue.probe(),
+            Verdict::Probe => queue.probe((self.probe)()),
             Verdict::Fail(cause) => return Some(cause),
         }
         None

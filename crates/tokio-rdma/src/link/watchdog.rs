@@ -5,6 +5,7 @@
 use std::time::Duration;
 
 use tokio::time::Instant;
+use tokio_rdma_device::{DeviceInfo, Transport};
 
 use super::LinkConfig;
 use crate::base::error::{Error, ErrorKind};
@@ -14,6 +15,9 @@ use crate::queue::{Backlog, Progress};
 const LONGEST_TICK: Duration = Duration::from_secs(2);
 /// No working path is slower than this, in bytes a second.
 const SLOWEST_PATH: f64 = 1e6;
+
+/// A card may wait up to this many ACK timeouts before each retry, and mlx5 waits about two.
+const CARD_STRETCH: u32 = 4;
 
 #[derive(Debug)]
 pub(super) enum Verdict {
@@ -42,11 +46,22 @@ pub(super) struct Watchdog {
 }
 
 impl Watchdog {
-    pub(super) fn new(config: &LinkConfig, now: Instant) -> Self {
+    pub(super) fn new(config: &LinkConfig, device: &DeviceInfo, now: Instant) -> Self {
+        let is_roce_or_ib_card =
+            device.card_vendor.is_some() && device.transport == Transport::InfiniBand;
+        Self::with_stretch(
+            config,
+            if is_roce_or_ib_card { CARD_STRETCH } else { 1 },
+            now,
+        )
+    }
+
+    /// `stretch` is how many times longer than asked the device may wait for an acknowledgement.
+    fn with_stretch(config: &LinkConfig, stretch: u32, now: Instant) -> Self {
         Self {
             keep_alive: config.keep_alive,
             send_timeout: config.send_timeout,
-            ack_timeout: config.effective_ack_timeout(),
+            ack_timeout: stretch * config.effective_ack_timeout(),
             retry_count: config.retry_count,
             quiet: Mark {
                 retired: 0,
@@ -124,8 +139,8 @@ impl Watchdog {
 
 fn silent(waited: Duration) -> Error {
     let message = format!(
-        "the peer has answered nothing for {waited:.1?}: it has crashed or the link is down; on a \
-         very slow path raise `Options::ack_timeout`"
+        "the peer has answered nothing for {waited:.1?}: it has crashed, the link is down or the \
+         MTUs differ; on a very slow path raise `Options::ack_timeout`"
     );
     Error::new(ErrorKind::PeerLost, message)
 }
@@ -137,10 +152,11 @@ mod tests {
 
     /// The seconds at which a default watchdog probes, and the one at which it fails.
     fn watch(
+        stretch: u32,
         mut progress: impl FnMut(u64, u64) -> Progress,
     ) -> (Vec<u64>, Option<(u64, ErrorKind)>) {
         let start = Instant::now();
-        let mut watchdog = Watchdog::new(&LinkConfig::default(), start);
+        let mut watchdog = Watchdog::with_stretch(&LinkConfig::default(), stretch, start);
         let mut probes = Vec::new();
         for second in (2..=70).step_by(watchdog.tick().as_secs() as usize) {
             let now = start + Duration::from_secs(second);
@@ -165,7 +181,7 @@ mod tests {
     fn an_idle_connection_is_probed_at_each_interval_and_a_busy_one_never() {
         let every_two_seconds = (2..=70).step_by(2).collect();
         assert_eq!(
-            watch(|_, probes| Progress {
+            watch(1, |_, probes| Progress {
                 retired: probes,
                 backlog: None
             }),
@@ -175,7 +191,7 @@ mod tests {
             retired: second,
             backlog: waiting(Verb::Send),
         };
-        assert_eq!(watch(busy), (vec![], None));
+        assert_eq!(watch(1, busy), (vec![], None));
     }
 
     #[test]
@@ -184,7 +200,12 @@ mod tests {
             retired: 0,
             backlog: waiting(Verb::Write).filter(|_| probes > 0),
         };
-        assert_eq!(watch(lost), (vec![2], Some((8, ErrorKind::PeerLost))));
+        assert_eq!(watch(1, lost), (vec![2], Some((8, ErrorKind::PeerLost))));
+        // A card gives up by itself after 3.8 to 15 s, and gets the time for that.
+        assert_eq!(
+            watch(CARD_STRETCH, lost),
+            (vec![2], Some((22, ErrorKind::PeerLost)))
+        );
     }
 
     #[test]
@@ -194,7 +215,7 @@ mod tests {
             backlog: waiting(Verb::Send),
         };
         assert_eq!(
-            watch(stalled),
+            watch(1, stalled),
             (vec![], Some((62, ErrorKind::ReceiverNotReady)))
         );
     }

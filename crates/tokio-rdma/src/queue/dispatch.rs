@@ -189,12 +189,12 @@ impl Queue {
         deferred.run();
     }
 
-    /// Sends a [probe](Operation::probe) that nobody waits for.
-    pub(crate) fn probe(&self) {
+    /// Sends a probe that nobody waits for.
+    pub(crate) fn probe(&self, probe: Operation) {
         let cell = self.lanes.shared();
         let mut lane = cell.lock();
         if lane.phase == Phase::Open {
-            let slot = lane.lane.push(Operation::probe(), BatchRole::Alone);
+            let slot = lane.lane.push(probe, BatchRole::Alone);
             lane.lane.abandon(slot);
             self.dispatch(cell, lane);
         }

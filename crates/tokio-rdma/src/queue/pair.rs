@@ -238,6 +238,11 @@ impl Queue {
         self.lock().send.limit_bulk();
     }
 
+    /// Whether the port is down, or was a moment ago.
+    pub(crate) fn port_was_down(&self) -> bool {
+        self.lock().port_was_down()
+    }
+
     /// Counts an operation as pending before it is submitted, unless the queue admits no more.
     pub(crate) fn admit(self: &Arc<Self>) -> Option<Admission> {
         let mut state = self.lock();
@@ -430,7 +435,15 @@ impl State {
     #[cold]
     fn stop(&mut self, cause: Option<Error>) {
         self.phase = self.phase.max(Phase::Stopped);
+        let cause = cause.map(|cause| match cause.kind() {
+            ErrorKind::PeerLost if self.port_was_down() => explain::port_down(),
+            _ => cause,
+        });
         self.cause = self.cause.take().or(cause);
+    }
+
+    fn port_was_down(&self) -> bool {
+        self.pair.as_ref().is_some_and(|pair| pair.port_was_down())
     }
 
     /// Posts as much of the lane's line as fits, as one chain.

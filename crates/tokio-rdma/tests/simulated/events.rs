@@ -168,8 +168,9 @@ fn every_event_in_every_state_is_ignored_or_ends_the_connection_by_name() {
     for state in STATES {
         for &(event, effect) in EVENTS {
             let is_handshake = matches!(state, State::Connecting | State::Accepting);
-            // On a live connection this one only says that the peer's MAC has changed.
-            let effect = effect.filter(|&(_, name)| is_handshake || name != "UNREACHABLE");
+            // A live connection outlasts these: a change of the peer's MAC, and a short outage.
+            let is_harmless = |name| !is_handshake && matches!(name, "UNREACHABLE" | "PORT_ERR");
+            let effect = effect.filter(|&(_, name)| !is_harmless(name));
             simulate_with(0..2, Default::default(), async move |world| {
                 println!("{:?} while {state:?}", event());
                 let seen = strike_in(world, state, |host| {
@@ -205,7 +206,7 @@ fn a_removed_device_ends_a_connection_in_every_state() {
 }
 
 #[test]
-fn a_port_that_goes_down_ends_a_connection_in_every_state_and_new_ones_work_once_it_is_up() {
+fn a_port_that_stays_down_ends_a_connection_in_every_state_and_new_ones_work_once_it_is_up() {
     for state in STATES {
         simulate(async move |world| {
             println!("while {state:?}");
@@ -217,6 +218,22 @@ fn a_port_that_goes_down_ends_a_connection_in_every_state_and_new_ones_work_once
             Ok(())
         });
     }
+}
+
+#[test]
+fn a_connection_outlasts_a_short_outage_of_its_port() {
+    simulate(async |world| {
+        let pair = world.pair().await?;
+        let word = pair.word();
+        world.client.set_port_up(false);
+        let adding = tokio::spawn(async move { word.fetch_add(1).await });
+        sleep(SECOND).await;
+        assert!(!adding.is_finished());
+        world.client.set_port_up(true);
+        assert_eq!(adding.await.unwrap()?, 0);
+        assert_eq!(pair.word().load().await?, 1);
+        Ok(())
+    });
 }
 
 #[test]

@@ -120,6 +120,9 @@ impl Route {
             }
             // On a live connection it means that the peer's MAC changed. Traffic will tell.
             (CmEvent::Unreachable { .. }, _) if self.targets.lock().established.is_none() => {}
+            // A connection outlasts an outage that is shorter than its retries.
+            (CmEvent::Async(AsyncEvent::PORT_ERR), _)
+                if self.targets.lock().established.is_none() => {}
             (_, Some(cause)) => {
                 let ends_shard = matches!(event, CmEvent::Async(AsyncEvent::CQ_ERR));
                 self.end(Ending {

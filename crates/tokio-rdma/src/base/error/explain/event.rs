@@ -67,8 +67,15 @@ pub(crate) fn event(event: &CmEvent) -> Option<Error> {
 pub(crate) fn device_removed() -> Error {
     Error::new(
         ErrorKind::DeviceFailed,
-        "the RDMA device was removed: make a new endpoint once it is back \
-         [RDMA_CM_EVENT_DEVICE_REMOVAL]",
+        "the RDMA device was removed: connect again once it is back [RDMA_CM_EVENT_DEVICE_REMOVAL]",
+    )
+}
+
+/// The cause of a handshake whose port goes down, or of a connection that does not outlast that.
+pub(crate) fn port_down() -> Error {
+    Error::new(
+        ErrorKind::DeviceFailed,
+        "the local port went down: check the cable and `rdma link` [IBV_EVENT_PORT_ERR]",
     )
 }
 
@@ -98,13 +105,10 @@ fn async_event(event: AsyncEvent) -> Option<Error> {
         ),
         AsyncEvent::DEVICE_FATAL => (
             DeviceFailed,
-            "the RDMA device failed: see `dmesg`, and make a new endpoint once it has been reset \
+            "the RDMA device failed: see `dmesg`, and connect again once it has been reset \
              [IBV_EVENT_DEVICE_FATAL]",
         ),
-        AsyncEvent::PORT_ERR => (
-            DeviceFailed,
-            "the local port went down: check the cable and `rdma link` [IBV_EVENT_PORT_ERR]",
-        ),
+        AsyncEvent::PORT_ERR => return Some(port_down()),
         _ => return None,
     };
     Some(Error::new(kind, text))
@@ -113,7 +117,8 @@ fn async_event(event: AsyncEvent) -> Option<Error> {
 fn rejection(status: i32, data: &[u8]) -> Error {
     use ErrorKind::*;
     const NOBODY: &str = "nobody is listening on that port: check the address, and that the \
-                          server runs on the same fabric";
+                          server runs on the same fabric, since verbs and the software device \
+                          cannot reach each other; `tokio-rdma doctor ADDR` tries both";
     const REFUSED: &str = "the peer's application refused the connection";
     let raw = format!("[RDMA_CM_EVENT_REJECTED, status {status}]");
     // iWARP has errnos for reasons. It tells the two main ones apart only by the data.

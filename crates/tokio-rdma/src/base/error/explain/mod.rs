@@ -10,7 +10,7 @@ use std::io;
 
 use tokio_rdma_device::Completion;
 
-pub(crate) use self::event::{device_removed, event};
+pub(crate) use self::event::{device_removed, event, port_down};
 pub(crate) use self::status::completion;
 use super::{Error, ErrorKind};
 
