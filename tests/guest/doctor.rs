@@ -65,7 +65,10 @@ fn a_port_that_is_down_is_a_problem_only_if_it_is_the_last() {
 #[test]
 fn each_missing_piece_comes_with_its_cure() {
     beside_others(async {
-        let no_devices = "mount -t tmpfs tmpfs /sys/class/infiniband; $DOCTOR";
+        let elsewhere = "mount -t tmpfs tmpfs /sys/class/infiniband; $DOCTOR";
+        doctor(elsewhere, 5, &["network namespace", "rdma dev set"]);
+
+        let no_devices = &format!("mount -t tmpfs tmpfs /dev/infiniband; {elsewhere}");
         let ways_out = ["no RDMA device", "rdma link add", "TOKIO_RDMA_FABRIC=soft"];
         doctor(no_devices, 5, &ways_out);
 

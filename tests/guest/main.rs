@@ -2,11 +2,13 @@
 //!
 //! Run them with `cargo xtask test --suite guest`.
 
+mod cards;
 mod counting;
 mod doctor;
 mod faults;
 mod field;
 mod guest;
+mod hosts;
 mod ipv6;
 mod leaks;
 mod limits;

@@ -36,7 +36,7 @@ pub struct DeviceInfo {
     pub completion_vectors: u32,
     /// The least `max_msg_sz` of its ports, at least 8.
     pub max_message: u32,
-    /// Its ports, as they were when the provider was opened.
+    /// Its ports when it was found. [`Device::ports`](crate::Device::ports) has them as they are now.
     pub ports: Vec<PortInfo>,
 }
 

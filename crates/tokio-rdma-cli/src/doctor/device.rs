@@ -1,6 +1,7 @@
 //! Checks of a device and its ports.
 
-use tokio_rdma::{AtomicCap, Device, Endpoint, LinkLayer, Port, Transport};
+use tokio_rdma::{AtomicCap, Device, Endpoint, LinkLayer, Port};
+use tokio_rdma_verbs::Fault;
 
 use super::report::Finding;
 use super::{host, probe};
@@ -13,9 +14,18 @@ const UPDATE: &str = "# compare the driver and firmware with the vendor's latest
 pub async fn check_all(endpoint: &Endpoint) -> Vec<Finding> {
     let (mut findings, mut any_works) = (Vec::new(), false);
     for device in endpoint.devices() {
-        let own = [atomic_cap(&device), depths(&device)];
+        let faults = tokio_rdma_verbs::faults_of(device.name());
+        // Such a device shows no addresses, and advice about those would mislead.
+        let lacks_guid = faults
+            .iter()
+            .any(|fault| matches!(fault, Fault::NoGuid { .. }));
+        let mut own = vec![atomic_cap(&device), depths(&device)];
+        own.extend(faults.into_iter().map(known_fault));
         let capable = !own.iter().any(Finding::is_problem);
-        findings.extend(own.map(|finding| finding.about(device.name())));
+        findings.extend(own.into_iter().map(|finding| finding.about(device.name())));
+        if lacks_guid {
+            continue;
+        }
         for port in device.ports() {
             let mut own = check_port(&device, &port);
             if let (true, true, Some(&ip)) = (capable, port.is_active(), port.addresses().first()) {
@@ -35,20 +45,48 @@ pub async fn check_all(endpoint: &Endpoint) -> Vec<Finding> {
     findings.into_iter().map(excuse).collect()
 }
 
+fn known_fault(fault: Fault) -> Finding {
+    match fault {
+        Fault::NoGuid { cure } => Finding::problem("guid", format!("its node GUID is 0: {cure}")),
+        Fault::OldLibrary {
+            installed,
+            fixed_in,
+            effect,
+        } => {
+            let detail = format!(
+                "with rdma-core {installed} on this card, {effect}, unless the distribution has \
+                 patched it: upgrade to {fixed_in} or later"
+            );
+            Finding::warning("libraries", detail)
+        }
+        Fault::InVrf { interface } => {
+            let detail = format!(
+                "{interface} is in a VRF, where the kernel may not connect a port to itself: peers \
+                 can use this host's words, but their owner cannot"
+            );
+            Finding::warning("vrf", detail).cure(format!(
+                "sudo ip link set {interface} nomaster    # if `atomics` fails below"
+            ))
+        }
+    }
+}
+
 fn atomic_cap(device: &Device) -> Finding {
     let cap = device.atomic_cap();
-    let why_not = match (cap, device.transport()) {
-        (_, Transport::Iwarp) => "iWARP's connection manager never grants the right to atomics",
-        (AtomicCap::None, _) => "it has no atomics; READ, WRITE and SEND still work",
-        (AtomicCap::Hca, _) => {
-            let detail = format!("{cap}, atomic among operations through this device");
-            return Finding::ok("atomic_cap", detail);
-        }
-        _ => return Finding::ok("atomic_cap", format!("{cap}, atomic against CPUs too")),
+    let scope = match cap {
+        AtomicCap::None => None,
+        AtomicCap::Hca => Some("among operations through this device"),
+        _ => Some("against CPUs too"),
     };
-    Finding::problem("atomic_cap", format!("{cap}: {why_not}"))
-        .cure(format!("ibv_devinfo -v -d {}    {UPDATE}", device.name()))
-        .cure(host::USE_SOFT)
+    if let Some(scope) = scope {
+        return Finding::ok("atomic_cap", format!("{cap}, atomic {scope}"));
+    }
+    Finding::problem(
+        "atomic_cap",
+        format!("{cap}: it has no atomics; READ, WRITE and SEND still work"),
+    )
+    .cure(format!("ibv_devinfo -v -d {}    {UPDATE}", device.name()))
+    .cure(host::USE_SOFT)
 }
 
 fn depths(device: &Device) -> Finding {
@@ -68,11 +106,10 @@ fn depths(device: &Device) -> Finding {
 }
 
 fn check_port(device: &Device, port: &Port) -> Vec<Finding> {
-    let interface = port.interface().map(String::from);
-    let interface = interface.or_else(|| host::interface_of(device.name(), port.number()));
-    let on = interface.as_ref().map(|name| format!(", on {name}"));
+    let interface = port.interface();
+    let on = interface.map(|name| format!(", on {name}"));
     let on = on.unwrap_or_default();
-    let name = interface.as_deref().unwrap_or("INTERFACE");
+    let name = interface.unwrap_or("INTERFACE");
     let is_infiniband = port.link_layer() == LinkLayer::InfiniBand;
 
     let layer = match (port.link_layer(), device.is_hardware()) {
@@ -97,12 +134,16 @@ fn check_port(device: &Device, port: &Port) -> Vec<Finding> {
 
     let addresses: Vec<_> = port.addresses().iter().map(|ip| ip.to_string()).collect();
     findings.push(if addresses.is_empty() {
-        let mut none =
-            Finding::problem("addresses", "none, and connections are made by IP address");
-        if is_infiniband && interface.is_none() {
-            none = none.cure("sudo modprobe ib_ipoib");
+        let add_address = format!("sudo ip addr add ADDRESS/PREFIX dev {name}");
+        let none = |why| Finding::problem("addresses", format!("none, {why}"));
+        let elsewhere = "since the port has no interface in this network namespace";
+        match (interface, is_infiniband) {
+            (Some(_), _) => none("and connections are made by IP address").cure(add_address),
+            (None, true) => none(elsewhere).cure("sudo modprobe ib_ipoib").cure(add_address).cure(host::HOST_NETWORK),
+            (None, false) => none(elsewhere)
+                .cure("sudo ip link set INTERFACE netns PID    # on the host; a macvlan on it will do")
+                .cure(host::HOST_NETWORK),
         }
-        none.cure(format!("sudo ip addr add ADDRESS/PREFIX dev {name}"))
     } else {
         Finding::ok("addresses", addresses.join(", "))
     });

@@ -1,9 +1,10 @@
 //! Checks of what lies below the library: the kernel's devices, their nodes, and limits.
 
+use std::error::Error as _;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
@@ -19,18 +20,18 @@ const AMPLE_MEMLOCK: u64 = 64 << 20;
 pub const USE_SOFT: &str =
     "export TOKIO_RDMA_FABRIC=soft    # or the software device, over TCP: it needs no set-up";
 
+pub const HOST_NETWORK: &str = "docker run --network host ...    # or share the host's network";
+
 /// `failure` is why verbs could not be opened.
 pub fn libraries(failure: Option<&Error>) -> Finding {
     match failure.filter(|error| error.kind() == ErrorKind::LibraryMissing) {
         None => Finding::ok("libraries", "libibverbs and librdmacm load"),
-        Some(error) => {
-            // What follows the cause are the cures that are listed below.
-            let text = error.to_string();
-            let cause = text.split(": install").next().unwrap_or_default();
-            Finding::problem("libraries", cause)
-                .cure("sudo apt-get install libibverbs1 librdmacm1 ibverbs-providers")
-                .cure("sudo dnf install libibverbs librdmacm    # or, on Fedora and RHEL")
-        }
+        // The text of this error has the only cure, which is to build the program differently.
+        Some(error) if cfg!(target_feature = "crt-static") => Finding::problem("libraries", error),
+        // The source of this error is its cause, without the cures.
+        Some(error) => Finding::problem("libraries", error.source().unwrap_or(error))
+            .cure("sudo apt-get install libibverbs1 librdmacm1 ibverbs-providers")
+            .cure("sudo dnf install libibverbs librdmacm    # or, on Fedora and RHEL"),
     }
 }
 
@@ -38,6 +39,15 @@ pub fn kernel_devices() -> Finding {
     let devices = names_in(DEVICES);
     if !devices.is_empty() {
         return Finding::ok("devices", format!("the kernel has {}", devices.join(", ")));
+    }
+    if names_in(NODES)
+        .iter()
+        .any(|node| node.starts_with("uverbs"))
+    {
+        let detail = "no RDMA device in this network namespace, though the host has one";
+        return Finding::problem("devices", detail)
+            .cure("sudo rdma dev set DEVICE netns NAME    # on the host")
+            .cure(HOST_NETWORK);
     }
     let has_hardware = |name: &String| Path::new(&format!("/sys/class/net/{name}/device")).exists();
     let interface = names_in("/sys/class/net").into_iter().find(has_hardware);
@@ -62,7 +72,8 @@ pub fn nodes() -> Vec<Finding> {
     if names.is_empty() {
         needs("ib_uverbs");
     }
-    if Path::new("/sys/class/misc/rdma_cm").exists() || Path::new(NODES).join("rdma_cm").exists() {
+    if Path::new("/sys/class/misc/rdma_cm").exists() || names_in(NODES).contains(&"rdma_cm".into())
+    {
         names.push("rdma_cm".into());
     } else {
         needs("rdma_ucm");
@@ -113,19 +124,6 @@ fn judge_memlock(limit: Option<u64>, exempt: bool) -> Finding {
     Finding::warning("memlock", format!("only {limit} can be locked: {remark}"))
         .cure("sudo prlimit --memlock=unlimited --pid $$    # for this shell")
         .cure("echo '* - memlock unlimited' | sudo tee /etc/security/limits.d/rdma.conf    # for logins")
-}
-
-/// The interface under a device. A port that is down has no GID, so the library cannot tell.
-pub fn interface_of(device: &str, port: u8) -> Option<String> {
-    let device = PathBuf::from(DEVICES).join(device);
-    if let Ok(parent) = fs::read_to_string(device.join("parent")) {
-        return Some(parent.trim().into());
-    }
-    let net = device.join("device/net");
-    names_in(&net).into_iter().find(|name| {
-        let index = fs::read_to_string(net.join(name).join("dev_port"));
-        index.is_ok_and(|index| index.trim().parse().ok() == port.checked_sub(1))
-    })
 }
 
 fn names_in(directory: impl AsRef<Path>) -> Vec<String> {

@@ -2,6 +2,7 @@
 
 mod device;
 mod host;
+mod path;
 mod peer;
 mod probe;
 mod report;
@@ -55,6 +56,9 @@ async fn check_peer(fabric: Fabric, addr: &str, report: &mut Report) -> Result<S
     if fabric != Fabric::Soft {
         let (mut findings, opened) = open_verbs();
         findings.retain(Finding::is_problem);
+        if let Ok(Err(no_address)) = opened.as_ref().map(Endpoint::local_ip) {
+            findings.push(Finding::problem("addresses", no_address));
+        }
         if let (Fabric::Verbs, Err(status)) = (fabric, opened) {
             report.fabric = fabric.to_string();
             report.extend(findings);
@@ -65,7 +69,9 @@ async fn check_peer(fabric: Fabric, addr: &str, report: &mut Report) -> Result<S
     let endpoint = fabric::open(fabric, Options::new())?;
     report.fabric = endpoint.fabric().to_string();
     if let Err(problem) = peer::check(&endpoint, addr, report).await {
+        let other_fabric = peer::try_other_fabric(&endpoint, addr, &problem).await;
         report.add(problem);
+        report.extend(other_fabric);
     }
     Ok(Status::FAILED)
 }

@@ -9,12 +9,15 @@ use tokio::net::lookup_host;
 use tokio::time::timeout;
 use tokio_rdma::cm::{EventChannel, EventKind, Id};
 use tokio_rdma::names::{Client, Kind};
-use tokio_rdma::{Access, Connection, Endpoint, Error, ErrorKind, Options};
+use tokio_rdma::{Access, Connection, Endpoint, Error, ErrorKind, Fabric, Options};
 
+use super::path;
 use super::report::{Depths, Finding, Report};
 use crate::output;
 
 const STEP_TIMEOUT: Duration = Duration::from_secs(10);
+/// This wait only delays a report that has already failed, so it is shorter.
+const OTHER_FABRIC_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Adds a finding for each step that works, and fails with that of the first that does not.
 pub async fn check(endpoint: &Endpoint, addr: &str, report: &mut Report) -> Result<(), Finding> {
@@ -45,6 +48,36 @@ pub async fn check(endpoint: &Endpoint, addr: &str, report: &mut Report) -> Resu
         }
     }
     check_address(endpoint, last, report).await
+}
+
+/// After `problem` has kept `endpoint` from connecting, finds a peer that is on the other fabric.
+pub async fn try_other_fabric(
+    endpoint: &Endpoint,
+    addr: &str,
+    problem: &Finding,
+) -> Option<Finding> {
+    let (other, name) = match endpoint.fabric() {
+        _ if !matches!(problem.check, "address" | "route" | "connect") => return None,
+        Fabric::Verbs => (Fabric::Soft, "the software device"),
+        _ => (Fabric::Verbs, "verbs"),
+    };
+    let trial = Endpoint::builder().fabric(other).build().ok()?;
+    match timeout(OTHER_FABRIC_TIMEOUT, trial.connect(addr))
+        .await
+        .ok()?
+    {
+        Ok(connection) => drop(connection.close().await),
+        // Only a listener refuses.
+        Err(error) if error.kind() == ErrorKind::Rejected => {}
+        Err(_) => return None,
+    }
+    let detail = format!("the peer listens on {name}, and both ends must use the same fabric");
+    let finding = Finding::problem("fabric", detail)
+        .cure(format!(
+            "export TOKIO_RDMA_FABRIC={other}    # to reach it as it is"
+        ))
+        .cure("tokio-rdma doctor    # on the end that has fallen back to the software device");
+    Some(finding)
 }
 
 async fn check_address(
@@ -95,9 +128,11 @@ async fn check_address(
     let used = async {
         depths(&connection, report)?;
         match &client {
-            Some(client) => try_names(client, report).await,
-            None => try_region(&connection, report).await,
+            Some(client) => try_names(client, report).await?,
+            None => try_region(&connection, report).await?,
         }
+        report.extend(path::check_mtu(&connection).await);
+        Ok(())
     };
     let used = used.await;
     let _ = connection.close().await;

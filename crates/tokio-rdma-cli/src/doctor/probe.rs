@@ -66,7 +66,7 @@ pub async fn run(endpoint: &Endpoint, ip: IpAddr) -> Finding {
 }
 
 async fn observe(endpoint: &Endpoint, ip: IpAddr) -> Result<(Seen, Seen)> {
-    let region = endpoint.share(8, Access::ATOMIC)?;
+    let region = endpoint.share(8, Access::ATOMIC | Access::WRITE)?;
     region.write_slice(0, &START.to_ne_bytes())?;
     let mut listener = endpoint.listen((ip, 0)).await?;
     let (addr, options) = (listener.local_addr(), endpoint.options().source(ip));
@@ -74,6 +74,8 @@ async fn observe(endpoint: &Endpoint, ip: IpAddr) -> Result<(Seen, Seen)> {
     // The owner goes first, because its error is the cause of the client's.
     let (_owner, client) = tokio::try_join!(biased; accept, endpoint.connect_with(addr, &options))?;
 
+    // The keep-alive is an empty WRITE, which a card might refuse.
+    client.offered_region()?.write_slice(0, &[]).await?;
     let remote = client.offered_region()?.atomic_u64(0)?;
     let add = Seen::new(remote.fetch_add(ADDEND).await?, region.load_u64(0)?);
     let (Ok(prior) | Err(prior)) = remote.compare_exchange(SUM, NEW).await?;

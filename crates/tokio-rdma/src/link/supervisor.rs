@@ -20,6 +20,9 @@ use crate::queue::{Operation, QueueEvent};
 /// How long a flush waits for the event that explains it, which travels by another way.
 const EXPLANATION_DEADLINE: Duration = Duration::from_millis(200);
 
+/// Every path can carry a packet of this many bytes.
+const SMALLEST_MTU: u64 = 256;
+
 pub(super) struct Supervisor {
     link: Link,
     ended: oneshot::Receiver<Ending>,
@@ -96,8 +99,7 @@ impl Supervisor {
                 Wakeup::Queue(QueueEvent::Stopped { explained: false }) => {
                     return match timeout(EXPLANATION_DEADLINE, &mut self.ended).await {
                         Ok(ending) => self.cause_of(ending),
-                        Err(_) if queue.port_was_down() => explain::port_down(),
-                        Err(_) => explain::unexplained_flush(),
+                        Err(_) => self.likely_cause_of_flush(),
                     };
                 }
                 Wakeup::Queue(QueueEvent::Starved) => {
@@ -128,6 +130,18 @@ impl Supervisor {
             timer
                 .as_mut()
                 .reset(Instant::now() + left.map_or(tick, |left| left.min(tick)));
+        }
+    }
+
+    /// The cause to give for a flush that no event has explained.
+    fn likely_cause_of_flush(&self) -> Error {
+        let queue = &self.link.queue;
+        match queue.progress().backlog {
+            _ if queue.port_was_down() => explain::port_down(),
+            Some(backlog) if backlog.bytes > SMALLEST_MTU => {
+                explain::unexplained_flush_of_long_transfer()
+            }
+            _ => explain::unexplained_flush(),
         }
     }
 

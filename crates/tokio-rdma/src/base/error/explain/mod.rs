@@ -26,6 +26,17 @@ pub(crate) fn unexplained_flush() -> Error {
     )
 }
 
+/// The same, if a transfer that is longer than the smallest MTU was among them.
+pub(crate) fn unexplained_flush_of_long_transfer() -> Error {
+    Error::new(
+        ErrorKind::DeviceFailed,
+        "the queue pair entered the error state during a long transfer, and the device gave no \
+         reason: the two hosts may have different MTUs, which `tokio-rdma doctor ADDR` checks; \
+         else the peer made a request that this end refused, or the link went down \
+         [IBV_WC_WR_FLUSH_ERR]",
+    )
+}
+
 /// The cause of a connection that this end closed in good order.
 pub(crate) fn closed() -> Error {
     Error::new(ErrorKind::Closed, "this end closed the connection").into_orderly_end()

@@ -84,12 +84,12 @@ pub(crate) fn completion(completion: &Completion, verb: Verb) -> Option<Error> {
                  link is down or the MTUs differ; on a lossy path raise `Options::ack_timeout`"
             ),
         ),
-        // Soft-RoCE gives this status for any request whose packets its interface keeps dropping.
+        // Soft-RoCE gives this status for any request whose packets an interface refuses.
         (Status::RNR_RETRY_EXC_ERR, _) if !verb.needs_receive() => (
             PeerLost,
             format!(
-                "the packets of {verb} did not reach the peer: most likely this port's MTU is \
-                 larger than the peer's, which `tokio-rdma doctor ADDR` checks"
+                "the packets of {verb} did not get through: most likely the two hosts have \
+                 different MTUs, which `tokio-rdma doctor ADDR` checks"
             ),
         ),
         (Status::RNR_RETRY_EXC_ERR, _) => (
