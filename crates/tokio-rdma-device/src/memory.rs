@@ -32,11 +32,6 @@ bitflags::bitflags! {
     }
 }
 
-impl Access {
-    /// For a buffer that no peer can reach, and that is read only after its completion.
-    pub const PRIVATE: Self = Self::LOCAL_WRITE.union(Self::RELAXED_ORDERING);
-}
-
 /// A range that does not lie inside a [`Memory`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct OutOfBounds;

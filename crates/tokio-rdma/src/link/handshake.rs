@@ -23,7 +23,7 @@ use crate::base::error::{Error, ErrorKind, Result, explain};
 use crate::memory::{Descriptor, DevicePd};
 use crate::queue::{Queue, SendLimits};
 
-/// The two events of an id that its connection needs to hear of.
+/// Tells a connection when its id is established, and when an event has ended it.
 #[derive(Debug)]
 pub(crate) struct Signals {
     pub(crate) established: oneshot::Receiver<Greeting>,
@@ -34,7 +34,7 @@ pub(crate) struct Signals {
 #[derive(Debug)]
 pub(crate) struct Ending {
     pub(crate) cause: Error,
-    /// It is the completion queue that has failed.
+    /// Whether the completion queue has failed, which ends its other connections too.
     pub(crate) ends_shard: bool,
 }
 
@@ -174,7 +174,7 @@ impl Handshake {
         peer.depths = id.corrected_depths().unwrap_or(peer.depths);
         let agreement = position.agree(peer.depths)?;
         let agreed = agreement.depths.initiator_depth;
-        // The reply overwrites the active side's depths, upward too.
+        // The active side's queue pair takes the depths of the reply, even if they are higher.
         let configured = if is_passive {
             agreed
         } else {

@@ -59,7 +59,7 @@ struct Retained {
 }
 
 impl Retained {
-    /// For a queue pair that may live on, as all do whose card has been removed.
+    /// Keeps all this for ever, because the queue pair could not be destroyed and may still use it.
     fn leak(self) {
         let Self {
             id,

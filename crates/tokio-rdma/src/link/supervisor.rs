@@ -17,7 +17,8 @@ use super::{Ending, LinkConfig};
 use crate::base::error::{Error, ErrorKind, Result, explain};
 use crate::queue::{Operation, QueueEvent};
 
-/// How long a flush waits for the event that explains it, which travels by another way.
+/// How long to wait, after requests were flushed, for the event that says why. Events come from
+/// the control thread, so they can be later than completions.
 const EXPLANATION_DEADLINE: Duration = Duration::from_millis(200);
 
 /// Every path can carry a packet of this many bytes.
