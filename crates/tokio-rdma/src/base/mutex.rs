@@ -23,12 +23,9 @@ mod modelled {
             self.0.lock().unwrap()
         }
 
+        /// It waits, since a caller that tries again and again would give loom no end of runs.
         pub(crate) fn try_lock(&self) -> Option<super::MutexGuard<'_, T>> {
-            // Loom has to be told of a caller that will try again, or it runs that one for ever.
-            self.0
-                .try_lock()
-                .inspect_err(|_| loom::thread::yield_now())
-                .ok()
+            Some(self.lock())
         }
     }
 }

@@ -157,9 +157,11 @@ impl Queue {
         self.state.0.lock()
     }
 
+    /// For a caller that holds a lane, and so must not wait for this lock.
     #[inline]
     pub(super) fn try_lock(&self) -> Option<MutexGuard<'_, State>> {
-        self.state.0.try_lock()
+        // Under loom `try_lock` waits, which here would be against the order of the locks.
+        cfg!(not(tokio_rdma_loom)).then(|| self.state.0.try_lock())?
     }
 
     /// Changes the state, and [publishes](Self::publish) the change.

@@ -60,6 +60,7 @@ struct Rig {
     reservation: CqReservation,
     /// A thread for each task that the shard has spawned.
     tasks: Arc<std::sync::Mutex<Vec<JoinHandle<()>>>>,
+    unspawned: Arc<std::sync::Mutex<Vec<BoxFuture<'static, ()>>>>,
 }
 
 /// Which paths a model takes.
@@ -68,7 +69,7 @@ struct Setup {
     engine: Engine,
     /// Whether workers have lanes and drivers of their own.
     is_parallel: bool,
-    /// The tasks after this many are never polled, as if their workers were blocked.
+    /// The tasks after this many get no thread, of which loom has few.
     running_tasks: usize,
 }
 
@@ -93,10 +94,11 @@ impl Rig {
 
     fn with(setup: Setup, card: Card, depth: u32) -> Self {
         let tasks = Arc::new(std::sync::Mutex::new(Vec::new()));
-        let threads = Arc::clone(&tasks);
+        let unspawned = Arc::new(std::sync::Mutex::new(Vec::new()));
+        let (threads, others) = (Arc::clone(&tasks), Arc::clone(&unspawned));
         let run = move |task: BoxFuture<'static, ()>| {
             if threads.lock().unwrap().len() >= setup.running_tasks {
-                return std::mem::forget(task);
+                return others.lock().unwrap().push(task);
             }
             let thread = spawn(|| block_on(task));
             threads.lock().unwrap().push(thread);
@@ -141,6 +143,7 @@ impl Rig {
             queue,
             reservation,
             tasks,
+            unspawned,
         }
     }
 
@@ -165,6 +168,7 @@ impl Rig {
         self.queue.stop(explain::closed());
         self.queue.tear_down(|destroyed| assert!(destroyed));
         drop(self.reservation);
+        self.unspawned.lock().unwrap().clear();
         let threads = std::mem::take(&mut *self.tasks.lock().unwrap());
         threads
             .into_iter()
@@ -190,6 +194,7 @@ fn check(model: fn()) {
     check_with(PREEMPTIONS, model);
 }
 
+/// For the models with more threads or locks, which would take minutes with two preemptions.
 fn check_with(preemptions: usize, model: fn()) {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound.get_or_insert(preemptions);
@@ -218,7 +223,7 @@ fn no_completion_is_missed_between_polling_arming_and_sleeping() {
 
 #[test]
 fn adds_of_two_threads_get_through_a_full_queue_and_are_linearisable() {
-    check(|| {
+    check_with(1, || {
         let rig = Rig::new(Card::prompt(), 1);
         let other = rig.on_queue(|queue| block_on(add(queue, 4)));
         let (one, two) = block_on(join(add(&rig.queue, 1), add(&rig.queue, 2)));
@@ -364,7 +369,7 @@ fn the_supervisor_hears_when_a_closing_queue_has_drained() {
 
 #[test]
 fn the_main_driver_hears_of_the_reply_for_which_a_workers_driver_sleeps() {
-    check(|| {
+    check_with(1, || {
         let rig = Rig::with(LANES, Card::default(), 1);
         let card = rig.on_card(Card::work);
         work_as(0);
@@ -376,7 +381,7 @@ fn the_main_driver_hears_of_the_reply_for_which_a_workers_driver_sleeps() {
 
 #[test]
 fn two_lanes_take_turns_at_a_full_queue() {
-    check(|| {
+    check_with(1, || {
         let rig = Rig::with(LANES, Card::prompt(), 1);
         let from = |worker, addend| {
             let queue = &rig.queue;
@@ -445,15 +450,31 @@ fn a_caller_that_is_parked_while_it_polls_for_itself_holds_up_neither_others_nor
 
 #[test]
 fn updates_of_two_threads_each_take_effect_once() {
-    fn increase(queue: &Arc<Queue>, addend: u64) -> u64 {
-        let mut update = Update::new(queue, Remote::default(), 0);
-        let updated = block_on(poll_fn(|cx| update.poll(&mut |n| Some(n + addend), cx)));
+    type Tasks = std::sync::Mutex<Vec<BoxFuture<'static, ()>>>;
+    /// The thread that spawns the word's task also runs it.
+    fn increase(queue: &Arc<Queue>, unspawned: &Tasks, addend: u64) -> u64 {
+        let (mut update, mut tasks) = (Update::new(queue, Remote::default(), 0), Vec::new());
+        let updated = block_on(poll_fn(|cx| {
+            let polled = update.poll(&mut |n| Some(n + addend), cx);
+            tasks.append(&mut unspawned.lock().unwrap());
+            tasks.retain_mut(|task| task.poll_unpin(cx).is_pending());
+            polled
+        }));
+        tasks.into_iter().for_each(block_on);
         updated.unwrap().unwrap()
     }
     check_with(1, || {
-        let rig = Rig::new(Card::prompt(), 2);
-        let other = rig.on_queue(|queue| increase(queue, 2));
-        let priors = (increase(&rig.queue, 1), other.join().unwrap());
+        let setup = Setup {
+            running_tasks: 1,
+            ..PLAIN
+        };
+        let rig = Rig::with(setup, Card::prompt(), 2);
+        let unspawned = Arc::clone(&rig.unspawned);
+        let other = rig.on_queue(move |queue| increase(queue, &unspawned, 2));
+        let priors = (
+            increase(&rig.queue, &rig.unspawned, 1),
+            other.join().unwrap(),
+        );
         assert!(matches!(priors, (0, 1) | (2, 0)), "{priors:?}");
         assert_eq!(rig.card.state().word, 3);
         rig.dismiss();
