@@ -31,7 +31,7 @@ pub struct Add {
     #[command(flatten)]
     target: Target,
     /// What to add. It can be negative, and the sum wraps at 2^64
-    #[arg(default_value = "1", allow_negative_numbers = true, value_parser = parse::addend)]
+    #[arg(default_value = "1", allow_hyphen_values = true, value_parser = parse::addend)]
     n: u64,
 }
 
@@ -40,10 +40,10 @@ pub struct Cas {
     #[command(flatten)]
     target: Target,
     /// The value that it must have. If it has another, the exit status is 3
-    #[arg(allow_negative_numbers = true, value_parser = parse::word)]
+    #[arg(allow_hyphen_values = true, value_parser = parse::word)]
     old: u64,
     /// The value to store
-    #[arg(allow_negative_numbers = true, value_parser = parse::word)]
+    #[arg(allow_hyphen_values = true, value_parser = parse::word)]
     new: u64,
 }
 

@@ -1,12 +1,16 @@
-//! The choice of fabric.
+//! The choice of fabric and device.
 
 use std::env;
+use std::sync::OnceLock;
 
 use tokio_rdma::names::Client;
 use tokio_rdma::{Endpoint, Fabric, Options};
 
 use crate::exit::Failure;
-use crate::output;
+use crate::{address, output};
+
+/// What `--device` names.
+pub static DEVICE: OnceLock<Option<String>> = OnceLock::new();
 
 /// What `--fabric` says, or `TOKIO_RDMA_FABRIC` where that is `auto`.
 pub fn chosen(flag: Fabric) -> Result<Fabric, Failure> {
@@ -22,10 +26,11 @@ pub fn chosen(flag: Fabric) -> Result<Fabric, Failure> {
 /// Opens an endpoint, and warns if it is on the software device without having been told to be.
 pub fn open(flag: Fabric, options: Options) -> Result<Endpoint, Failure> {
     let fabric = chosen(flag)?;
-    let endpoint = Endpoint::builder()
-        .fabric(fabric)
-        .options(options)
-        .build()?;
+    let mut builder = Endpoint::builder().fabric(fabric).options(options);
+    if let Some(Some(name)) = DEVICE.get() {
+        builder = builder.device(name);
+    }
+    let endpoint = builder.build()?;
     if fabric == Fabric::Auto && endpoint.fabric() == Fabric::Soft {
         output::note(
             "no usable RDMA device, so this uses the software device over TCP: `tokio-rdma doctor` \
@@ -37,5 +42,6 @@ pub fn open(flag: Fabric, options: Options) -> Result<Endpoint, Failure> {
 
 /// Connects to the named objects at `addr`.
 pub async fn client(flag: Fabric, addr: &str) -> Result<Client, Failure> {
-    Ok(Client::connect(&open(flag, Options::new())?, addr).await?)
+    let endpoint = open(flag, Options::new())?;
+    Ok(Client::connect(&endpoint, address::of_peer(&endpoint, addr)?).await?)
 }

@@ -3,6 +3,7 @@
 #[cfg(not(target_os = "linux"))]
 compile_error!("the tokio-rdma command runs on Linux only");
 
+mod address;
 mod bench;
 mod counters;
 mod doctor;
@@ -14,9 +15,10 @@ mod parse;
 mod serve;
 mod signals;
 
+use std::mem;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches, Parser};
 use tokio_rdma::Fabric;
 use tokio_rdma_load::Scheduler;
 
@@ -35,6 +37,9 @@ struct Cli {
     /// verbs, soft or auto: what TOKIO_RDMA_FABRIC names, else verbs if usable, else soft
     #[arg(long, global = true, default_value = "auto", display_order = 100)]
     fabric: Fabric,
+    /// Use only this device, such as mlx5_1 [default: what TOKIO_RDMA_DEVICE names, else any]
+    #[arg(long, global = true, value_name = "NAME", display_order = 101)]
+    device: Option<String>,
     #[command(subcommand)]
     command: Command,
 }
@@ -69,10 +74,32 @@ struct Format {
 }
 
 fn main() -> ExitCode {
-    run(Cli::parse()).unwrap_or_else(Failure::report).into()
+    run(parse_command_line())
+        .unwrap_or_else(Failure::report)
+        .into()
 }
 
-fn run(Cli { fabric, command }: Cli) -> Result<Status, Failure> {
+/// Exits with status 2 if it is wrong. Every form's address goes through the same parser.
+fn parse_command_line() -> Cli {
+    let check_address = |arg: clap::Arg| match arg.get_id().as_str() {
+        "addr" | "listen" => arg.value_parser(address::parse),
+        _ => arg,
+    };
+    let mut command = Cli::command();
+    for form in command.get_subcommands_mut() {
+        *form = mem::take(form).mut_args(check_address);
+    }
+    Cli::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit())
+}
+
+fn run(
+    Cli {
+        fabric,
+        device,
+        command,
+    }: Cli,
+) -> Result<Status, Failure> {
+    fabric::DEVICE.get_or_init(|| device);
     let scheduler = match &command {
         Command::Bench(args) => args.scheduler(),
         _ => Scheduler::default(),

@@ -5,6 +5,7 @@ use std::io::{self, Write};
 
 use rustix::process::Signal;
 use serde::Serialize;
+use tracing_subscriber::filter::LevelFilter;
 
 use crate::exit::{Context, Failure, Status};
 
@@ -33,6 +34,29 @@ pub fn note(text: impl Display) {
     // In one write, since other processes share the stream. A failure has nowhere to go.
     let line = format!("tokio-rdma: {}\n", escape(&text.to_string()));
     let _ = io::stderr().write_all(line.as_bytes());
+}
+
+/// From now on, prints the library's warnings as notes. They tell of clients that were turned away
+/// before they reached the program, and of limits that were hit.
+pub fn note_warnings() {
+    /// Takes one event in each write.
+    struct Notes;
+    impl Write for Notes {
+        fn write(&mut self, event: &[u8]) -> io::Result<usize> {
+            note(String::from_utf8_lossy(event).trim());
+            Ok(event.len())
+        }
+        fn flush(&mut self) -> io::Result<()> {
+            Ok(())
+        }
+    }
+    tracing_subscriber::fmt()
+        .with_max_level(LevelFilter::WARN)
+        .with_writer(|| Notes)
+        .without_time()
+        .with_level(false)
+        .with_target(false)
+        .init();
 }
 
 /// Writes control characters as Rust does, such as `\n` and `\u{1b}`.

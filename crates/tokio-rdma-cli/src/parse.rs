@@ -4,7 +4,7 @@ use std::time::Duration;
 
 /// A 64-bit word, in decimal or after `0x`.
 pub fn word(text: &str) -> Result<u64, String> {
-    let parsed = match text.strip_prefix("0x") {
+    let parsed = match text.strip_prefix("0x").or(text.strip_prefix("0X")) {
         Some(digits) => u64::from_str_radix(digits, 16),
         None => text.parse(),
     };

@@ -12,7 +12,7 @@ use crate::{Format, bench, fabric, output, parse};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// HOST:PORT, where port 0 picks a free one. Whoever can connect can use every object
+    /// HOST:PORT, or :PORT for every address. Port 0 picks a free one. Whoever can connect can use every object
     #[arg(long, value_name = "ADDR")]
     listen: String,
     /// Publish a counter that starts at N, or at 0. Can be repeated
@@ -39,6 +39,7 @@ pub async fn run(fabric: Fabric, args: Args) -> Result<Status, Failure> {
 
 async fn serve(fabric: Fabric, args: Args) -> Result<Status, Failure> {
     let endpoint = fabric::open(fabric, Options::new())?;
+    output::note_warnings();
     let mut listener = endpoint.listen(&*args.listen).await?;
     let directory = Directory::new(&endpoint)?;
     let twice = |name: &str, error: tokio_rdma::Error| match error.kind() {

@@ -13,7 +13,7 @@ use tokio_rdma_load::{
 };
 
 use crate::exit::{Failure, Status};
-use crate::{Format, fabric, output, parse};
+use crate::{Format, address, fabric, output, parse};
 
 /// The private data that asks for a scratch word. The accept repeats it after the descriptor.
 const GREETING: &[u8] = b"tokio-rdma bench 1\0";
@@ -109,7 +109,8 @@ pub async fn serve(endpoint: &Endpoint, request: Request) -> tokio_rdma::Result<
 pub async fn run(fabric: Fabric, args: Args) -> Result<Status, Failure> {
     let options = Options::new().combine(!args.no_combine);
     let endpoint = fabric::open(fabric, options.private_data(GREETING))?;
-    let connection = endpoint.connect(&*args.addr).await?;
+    let peer = address::of_peer(&endpoint, &args.addr)?;
+    let connection = endpoint.connect(peer).await?;
     let reply = connection.private_data().get(Descriptor::SIZE..);
     if !reply.is_some_and(|reply| reply.starts_with(GREETING)) {
         let _ = connection.close().await;

@@ -11,7 +11,7 @@ use tokio_rdma::{Endpoint, ErrorKind, Fabric, Options};
 
 use self::report::{Finding, Report};
 use crate::exit::{Failure, Status};
-use crate::{Format, fabric};
+use crate::{Format, address, fabric};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -67,6 +67,7 @@ async fn check_peer(fabric: Fabric, addr: &str, report: &mut Report) -> Result<S
         report.extend(findings.into_iter().map(Finding::at_most_warning));
     }
     let endpoint = fabric::open(fabric, Options::new())?;
+    let addr = &address::of_peer(&endpoint, addr).unwrap_or_else(|_| addr.into());
     report.fabric = endpoint.fabric().to_string();
     if let Err(problem) = peer::check(&endpoint, addr, report).await {
         let other_fabric = peer::try_other_fabric(&endpoint, addr, &problem).await;

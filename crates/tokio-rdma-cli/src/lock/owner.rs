@@ -7,7 +7,7 @@ use tokio_rdma::names::Client;
 use tokio_rdma::{Endpoint, Error, ErrorKind, Fabric, Options};
 
 use crate::exit::Failure;
-use crate::fabric;
+use crate::{address, fabric};
 
 /// The pause between two checks on an owner that cannot be reached.
 const PROBE_INTERVAL: Duration = Duration::from_millis(250);
@@ -25,7 +25,7 @@ impl Owner {
         let endpoint = fabric::open(fabric, Options::new())?;
         let client = Client::builder(&endpoint)
             .reconnect(true)
-            .connect(addr)
+            .connect(address::of_peer(&endpoint, addr)?)
             .await?;
         Ok(Self { client, endpoint })
     }

@@ -80,7 +80,10 @@ fn the_way_to_serve_is_shown_step_by_step() {
         0,
         &["2 named objects", "returned 41"],
     );
-    assert_eq!(server.terminate().stderr, "");
+    // Its first request is a plain one, which `serve` turns away. Nothing else goes wrong.
+    let log = server.terminate().stderr;
+    let turned_away = |line: &str| line.contains("not a client of named objects");
+    assert!(!log.is_empty() && log.lines().all(turned_away), "{log}");
 }
 
 #[test]
@@ -112,7 +115,7 @@ fn the_step_that_fails_is_named() {
     let serving_none = accepting(&endpoint, Options::new().responder_resources(0));
     let refusing = peer(&endpoint, |request| request.reject(b"members only"));
     for (addr, step, says) in [
-        ("no-port".into(), "lookup", "HOST:PORT"),
+        ("[::1%no-such-zone]:1".into(), "lookup", "HOST:PORT"),
         (vacant_addr().to_string(), "connect", "tokio-rdma serve"),
         (refusing.to_string(), "connect", "members only"),
         (

@@ -2,10 +2,11 @@
 
 use std::fs::File;
 use std::io;
+use std::net::TcpStream;
 use std::process::Stdio;
 
-use test_support::Process;
-use tokio_rdma::{Endpoint, Fabric};
+use test_support::{Process, command};
+use tokio_rdma::{Endpoint, Fabric, Port};
 
 use crate::rig::*;
 
@@ -29,19 +30,76 @@ fn a_wrong_command_line_is_status_2_and_names_the_fault() {
     for (args, says) in [
         ("", "Usage"),
         ("serve", "--listen"),
-        ("serve --listen x --counter a=b", "after the `=`"),
-        ("ls x --fabric tcp", "verbs, soft, auto"),
-        ("add x a 18446744073709551616", "whole number"),
-        ("add x a 1.5", "whole number"),
-        ("cas x a -1 2", "whole number"),
-        ("cas x a 1", "<NEW>"),
-        ("lock x a", "<COMMAND>"),
-        ("lock x a --lease 10 -- true", "like 10s"),
-        ("bench x --tasks 1,0", "--tasks"),
-        ("bench x --duration 0s", "longer than 0"),
+        ("serve --listen 7471", "such as :7471"),
+        ("get owner a", "'owner'"),
+        ("lock ::1 a -- true", "such as [::1]:7471"),
+        ("doctor rdma://owner:1", "such as owner:1"),
+        ("bench owner:port", "0 to 65535"),
+        ("add x:1 a --jsn", "whole number"),
+        ("serve --listen x:1 --counter a=b", "after the `=`"),
+        ("ls x:1 --fabric tcp", "verbs, soft, auto"),
+        ("add x:1 a 18446744073709551616", "whole number"),
+        ("add x:1 a 1.5", "whole number"),
+        ("cas x:1 a -1 2", "whole number"),
+        ("cas x:1 a 1", "<NEW>"),
+        ("lock x:1 a", "<COMMAND>"),
+        ("lock x:1 a --lease 10 -- true", "like 10s"),
+        ("bench x:1 --tasks 1,0", "--tasks"),
+        ("bench x:1 --duration 0s", "longer than 0"),
     ] {
         assert_exit(&run(args), 2, says);
     }
+}
+
+#[test]
+fn an_address_without_a_host_is_this_host_and_an_addend_can_be_negative_hex() {
+    let (_server, addr) = Process::serve(cli("serve --listen :0 --counter a=0X20"));
+    assert!(addr.ip().is_unspecified());
+    let addr = format!(":{}", addr.port());
+    assert_eq!(
+        json(&run(&format!("add {addr} a -0x10 --json")))["prior"],
+        32
+    );
+    assert_eq!(run(&format!("get {addr} a")).success(), ["16"]);
+}
+
+#[test]
+fn a_device_can_be_named_and_a_wrong_name_lists_the_right_ones() {
+    let (_server, addr) = serve("--counter a");
+    let has_the_address = |port: &Port| port.addresses().contains(&addr.ip());
+    let mut devices = endpoint().devices().into_iter();
+    let device = devices
+        .find(|device| device.ports().iter().any(has_the_address))
+        .unwrap();
+    let get = |flag: &str| {
+        let mut get = cli(&format!("get {addr} a {flag}"));
+        get.env("TOKIO_RDMA_DEVICE", "from-variable");
+        Process::run(get)
+    };
+    assert_eq!(get(&format!("--device {}", device.name())).success(), ["0"]);
+    assert_exit(&get("--device mlx5_9"), 1, device.name());
+    match fabric() {
+        Fabric::Soft => assert_exit(&get(""), 0, ""),
+        _ => assert_exit(&get(""), 1, "from-variable"),
+    }
+}
+
+#[test]
+fn it_says_when_it_turns_a_client_away_for_want_of_descriptors() {
+    // Only the software device takes a descriptor for each client.
+    let mut limited = command("prlimit", "--nofile=24");
+    limited.args([
+        PROGRAM,
+        "serve",
+        "--fabric=soft",
+        "--listen=127.0.0.1:0",
+        "--counter=a",
+    ]);
+    let (server, addr) = Process::serve(limited);
+    let _crowd = [(); 32].map(|()| TcpStream::connect(addr).unwrap());
+    // Its request waits behind the crowd, so by its end the server has run out.
+    run(&format!("get {addr} a --fabric soft"));
+    assert_exit(&server.terminate(), 0, "ulimit -n");
 }
 
 #[test]
@@ -63,8 +121,7 @@ fn only_a_fallback_is_announced() {
     let verbs = Endpoint::builder().fabric(Fabric::Verbs).build();
     let falls_back = verbs.and_then(|verbs| verbs.local_ip()).is_err();
     let says = |variable: &str, flag: &str| {
-        // The fabric is opened before the address is found to be malformed.
-        let mut ls = cli(&format!("ls no-port {flag}"));
+        let mut ls = cli(&format!("ls {} {flag}", vacant_addr()));
         ls.env("TOKIO_RDMA_FABRIC", variable);
         Process::run(ls).failure()
     };
@@ -79,7 +136,7 @@ fn only_a_fallback_is_announced() {
     ] {
         let said = says(variable, flag);
         assert!(
-            said.lines().count() == 1 && said.contains("HOST:PORT"),
+            said.lines().count() == 1 && said.contains("nobody is listening"),
             "{said}"
         );
     }
