@@ -17,7 +17,7 @@ use tokio_rdma_device::{
 };
 
 use crate::engine::{Connection, Device, Execution, Phase, describe};
-use crate::wire::{self, Control, Decoder, Frame, Request, Terms};
+use crate::wire::{self, ConnParam, Control, Decoder, Frame, Request};
 
 /// The length of each region.
 const LEN: usize = 256;
@@ -28,7 +28,7 @@ const RECEIVE: u64 = 1 << 63;
 /// Runs one script, and says how many requests and receives succeeded.
 pub fn play(script: &[u8]) -> usize {
     let mut script = Script(script);
-    let mut rig = Rig::new(script.byte());
+    let mut rig = Target::new(script.byte());
     while !script.0.is_empty() {
         rig.step(&mut script);
     }
@@ -56,7 +56,7 @@ fn ready<T>(pending: Pending<T>) -> T {
     }
 }
 
-struct Rig {
+struct Target {
     connection: Connection,
     decoder: Decoder,
     completions: Arc<dyn CompletionQueue>,
@@ -74,7 +74,7 @@ struct Rig {
     successes: usize,
 }
 
-impl Rig {
+impl Target {
     fn new(options: u8) -> Self {
         let addr = SocketAddr::from((Ipv4Addr::LOCALHOST, 1));
         let info = describe("fuzz0".into(), Engine::Software, addr.ip());
@@ -128,7 +128,7 @@ impl Rig {
             successes: 0,
         };
         // Most scripts start further on, so as to spend their bytes on the data path.
-        let terms = Terms {
+        let terms = ConnParam {
             depths: params().depths,
             retry_count: 1,
             rnr_retry_count: 2,

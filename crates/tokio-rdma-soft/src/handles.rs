@@ -12,18 +12,18 @@ use tokio_rdma_device::{
     PostError, QueuePairSpec, QueueSizes, Result, Segment, SendRequest,
 };
 
-use crate::engine::{Live, Object, Phase, invalid};
+use crate::engine::{Counted, Object, Phase, invalid};
 use crate::node::{Carrier, Node, State};
 
 /// Releases the connection once both its id and its queue pair have gone.
-struct Owner<C: Carrier> {
+struct SharedId<C: Carrier> {
     node: Arc<Node<C>>,
-    _live: Live,
+    _counted: Counted,
 }
 
-impl<C: Carrier> Drop for Owner<C> {
+impl<C: Carrier> Drop for SharedId<C> {
     fn drop(&mut self) {
-        // Both may hold other objects, so they are dropped with no lock held.
+        // The sink and the events may hold other objects, so they are dropped with no lock held.
         let _sink_and_events = self.node.change(|state| {
             state.connection.release();
             (state.sink.take(), mem::take(&mut state.connection.events))
@@ -31,18 +31,18 @@ impl<C: Carrier> Drop for Owner<C> {
     }
 }
 
-impl<C: Carrier> fmt::Debug for Owner<C> {
+impl<C: Carrier> fmt::Debug for SharedId<C> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "#{}", self.node.serial)
     }
 }
 
-pub(crate) struct Id<C: Carrier>(Arc<Owner<C>>);
+pub(crate) struct Id<C: Carrier>(Arc<SharedId<C>>);
 
 impl<C: Carrier> Id<C> {
     pub(crate) fn adopt(node: Arc<Node<C>>) -> Arc<dyn CmId> {
-        let _live = Live::new(&node.carrier.probe(), Object::Id);
-        Arc::new(Self(Arc::new(Owner { node, _live })))
+        let _counted = Counted::new(&node.carrier.hooks(), Object::Id);
+        Arc::new(Self(Arc::new(SharedId { node, _counted })))
     }
 
     fn call<T>(&self, call: impl FnOnce(&mut State<C>) -> Result<T>) -> Pending<T> {
@@ -178,7 +178,7 @@ impl<C: Carrier> fmt::Debug for Id<C> {
 }
 
 struct QueuePair<C: Carrier> {
-    owner: Arc<Owner<C>>,
+    owner: Arc<SharedId<C>>,
     sizes: QueueSizes,
 }
 
@@ -222,7 +222,7 @@ impl<C: Carrier> api::QueuePair for QueuePair<C> {
     }
 
     fn destroy(self: Box<Self>, done: Destroyed) {
-        let result = self.owner.node.carrier.probe().allow_destroy();
+        let result = self.owner.node.carrier.hooks().allow_destroy();
         match result {
             Ok(()) => drop(self),
             Err(_) => mem::forget(self),

@@ -8,18 +8,19 @@ use std::time::Instant;
 
 use tokio_rdma_device::{CmEvent, EventSink, Greeting, Result};
 
-use crate::engine::{Connection, Phase, Probe, reason};
+use crate::engine::{Connection, Hooks, Phase, reason};
 use crate::handles::Id;
 use crate::lock;
 
-/// What moves frames between connections, and gives each its rounds on one thread or task.
+/// Moves frames between connections, on one thread or task. It serves a connection in *rounds*: in
+/// each, it delivers frames, checks timers and transmits.
 ///
-/// The calls that take a [`State`] are made under its lock, and have been checked to be in turn.
+/// The calls that take a [`State`] are made under its lock, once the phase is known to allow them.
 pub(crate) trait Carrier: Send + Sync + Sized + 'static {
     /// What it keeps for each connection.
     type Link: Send;
 
-    fn probe(&self) -> Arc<dyn Probe>;
+    fn hooks(&self) -> Arc<dyn Hooks>;
 
     /// Sets the connection's address, and its device if the address names one.
     fn bind(node: &Arc<Node<Self>>, state: &mut State<Self>, addr: SocketAddr) -> Result<()>;
@@ -40,8 +41,9 @@ pub(crate) trait Carrier: Send + Sync + Sized + 'static {
     fn schedule(&self, node: Arc<Node<Self>>);
 }
 
+/// A connection as its carrier and its handles share it.
 pub(crate) struct Node<C: Carrier> {
-    /// Counts up, on each carrier.
+    /// Unique on its carrier, and higher for a newer connection.
     pub(crate) serial: u64,
     pub(crate) carrier: Arc<C>,
     scheduled: AtomicBool,
@@ -52,7 +54,7 @@ pub(crate) struct State<C: Carrier> {
     pub(crate) connection: Connection,
     pub(crate) link: C::Link,
     pub(crate) sink: Option<EventSink>,
-    /// When it stands in the carrier's [`Timers`](crate::timers::Timers).
+    /// The time for which it is entered in the carrier's [`Timers`](crate::timers::Timers).
     pub(crate) alarm: Option<Instant>,
 }
 
@@ -97,7 +99,7 @@ impl<C: Carrier> Node<C> {
         result
     }
 
-    /// To be called as a scheduled round begins, so that any later change gets another.
+    /// Called as a scheduled round begins, so that any later change schedules another.
     pub(crate) fn unschedule(&self) {
         self.scheduled.swap(false, Ordering::AcqRel);
     }

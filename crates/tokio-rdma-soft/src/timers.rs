@@ -9,8 +9,8 @@ use crate::node::{Carrier, Node, State};
 pub(crate) struct Timers<C: Carrier>(BTreeMap<(Instant, u64), Arc<Node<C>>>);
 
 impl<C: Carrier> State<C> {
-    /// Whether the alarm would ring too late for `deadline`. One that rings early is left alone,
-    /// which keeps a busy connection's ever later deadlines away from the [`Timers`].
+    /// Whether the alarm is set later than `deadline`. An early alarm is left as it is, so that a
+    /// busy connection does not update the [`Timers`] each time that its deadline moves on.
     pub(crate) fn alarm_misses(&self, deadline: Option<Instant>) -> bool {
         deadline.is_some_and(|deadline| self.alarm.is_none_or(|alarm| deadline < alarm))
     }

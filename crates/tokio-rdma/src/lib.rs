@@ -15,9 +15,18 @@
 //! let mut listener = endpoint.listen((endpoint.local_ip()?, 0)).await?;
 //! let owner = listener.local_addr();
 //! tokio::spawn(async move {
-//!     while let Ok(request) = listener.next_request().await {
-//!         let accepting = request.accept().offer(&counter);
-//!         tokio::spawn(async { Some(accepting.await.ok()?.closed().await) });
+//!     loop {
+//!         let accepting = match listener.next_request().await {
+//!             Ok(request) => request.accept().offer(&counter),
+//!             Err(error) => break eprintln!("{error}"),
+//!         };
+//!         // A task keeps each connection open until its client leaves.
+//!         tokio::spawn(async {
+//!             match accepting.await {
+//!                 Ok(connection) => println!("{}", connection.closed().await),
+//!                 Err(error) => eprintln!("{error}"),
+//!             }
+//!         });
 //!     }
 //! });
 //!

@@ -1,4 +1,4 @@
-//! Completion queues, and the slots that polling them sets free.
+//! Completion queues. Polling an entry frees the work queue slots up to its request.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -8,25 +8,25 @@ use std::{fmt, io, mem};
 
 use tokio_rdma_device::{self as api, Completion, Result};
 
-use super::{Device, Live, Pinned};
+use super::{Counted, Device, Pinned};
 use crate::lock;
 
 pub(super) struct CompletionQueue {
     pub(super) device: Arc<Device>,
     capacity: usize,
-    state: Mutex<State>,
-    /// Why it takes no more entries.
-    ruin: OnceLock<&'static str>,
-    _live: Live,
+    state: Mutex<CqState>,
+    /// Why it has failed, after which it takes no more entries.
+    failure: OnceLock<&'static str>,
+    _counted: Counted,
 }
 
 #[derive(Default)]
-struct State {
+struct CqState {
     entries: VecDeque<Entry>,
     armed: bool,
     notified: bool,
     poller: Option<Waker>,
-    /// The connections that use it, which have to hear of its ruin.
+    /// The connections that use it, which are woken if it fails.
     members: BTreeMap<u64, Waker>,
 }
 
@@ -52,20 +52,20 @@ impl CompletionQueue {
     pub(super) fn new(device: Arc<Device>, capacity: u32) -> Result<Arc<Self>> {
         let pinned = Pinned::CompletionQueue { entries: capacity };
         Ok(Arc::new(Self {
-            _live: Live::pinned(&device.probe, pinned)?,
+            _counted: Counted::pinned(&device.hooks, pinned)?,
             device,
             capacity: capacity as usize,
             state: Mutex::default(),
-            ruin: OnceLock::new(),
+            failure: OnceLock::new(),
         }))
     }
 
-    pub(super) fn is_ruined(&self) -> bool {
-        self.ruin.get().is_some()
+    pub(super) fn has_failed(&self) -> bool {
+        self.failure.get().is_some()
     }
 
     fn health(&self) -> io::Result<()> {
-        self.ruin
+        self.failure
             .get()
             .map_or(Ok(()), |&why| Err(io::Error::other(why)))
     }
@@ -109,15 +109,15 @@ impl fmt::Debug for CompletionQueue {
 }
 
 /// One queue pair's end of a completion queue.
-pub(super) struct Completer {
+pub(super) struct CqProducer {
     pub(super) queue: Arc<CompletionQueue>,
     member: u64,
-    /// To be woken once the connection is unlocked, by when a whole batch is in the queue.
+    /// The task to wake once the connection is unlocked, so that it finds a whole batch of entries.
     pub(super) poller: Option<Waker>,
 }
 
-impl Completer {
-    /// `waker` is woken, under locks, if the queue is ruined.
+impl CqProducer {
+    /// `waker` is woken if the queue fails, possibly with locks held.
     pub(super) fn join(queue: Arc<CompletionQueue>, member: u64, waker: Waker) -> Self {
         lock(&queue.state).members.insert(member, waker);
         Self {
@@ -129,12 +129,12 @@ impl Completer {
 
     pub(super) fn push(&mut self, completion: Completion, slots: &Slots, seq: u64) {
         let mut state = lock(&self.queue.state);
-        if self.queue.is_ruined() {
+        if self.queue.has_failed() {
             return;
         }
         if state.entries.len() == self.queue.capacity {
             drop(state);
-            return self.ruin("the completion queue overran");
+            return self.fail("the completion queue overran");
         }
         let slots = slots.clone();
         state.entries.push_back(Entry {
@@ -148,9 +148,9 @@ impl Completer {
         }
     }
 
-    pub(super) fn ruin(&mut self, why: &'static str) {
+    pub(super) fn fail(&mut self, why: &'static str) {
         let mut state = lock(&self.queue.state);
-        self.queue.ruin.get_or_init(|| why);
+        self.queue.failure.get_or_init(|| why);
         self.poller = state.poller.take().or(self.poller.take());
         let members = mem::take(&mut state.members);
         drop(state);
@@ -158,7 +158,7 @@ impl Completer {
     }
 }
 
-impl Drop for Completer {
+impl Drop for CqProducer {
     fn drop(&mut self) {
         lock(&self.queue.state).members.remove(&self.member);
     }

@@ -10,9 +10,9 @@ use tokio_rdma_device::{CmEvent, Greeting, PathParams, QueuePairSpec, QueueSizes
 
 use super::queue_pair::QueuePair;
 use super::{Device, invalid};
-use crate::wire::{Control, Frame, Terms, Violation};
+use crate::wire::{ConnParam, Control, Frame, Violation};
 
-/// How long a peer's device may take over what needs nothing of its program.
+/// How long a peer's device may take for a step that does not involve its program.
 pub(crate) const STALL_LIMIT: Duration = Duration::from_secs(5);
 /// How long a peer's program may take to answer, which is about what the kernel allows.
 const ANSWER_LIMIT: Duration = Duration::from_secs(64);
@@ -27,7 +27,7 @@ pub(crate) enum Phase {
     RouteResolved,
     /// Waits for the peer to accept.
     Connecting,
-    /// Has a link, and waits for the peer's request.
+    /// Has a stream or a simulated link, and waits for the peer's request.
     Incoming,
     /// Waits for this end to accept.
     Requested,
@@ -52,10 +52,10 @@ pub(crate) struct Connection {
     /// Only a simulated port can go down.
     pub(crate) port_is_down: bool,
     pub(crate) events: VecDeque<CmEvent>,
-    /// The request that has come, until the carrier takes it to a listener.
+    /// The connect request that has arrived, kept until the carrier takes it to a listener.
     pub(crate) request: Option<Greeting>,
     /// What the active side asked for.
-    pub(super) asked: Terms,
+    pub(super) asked: ConnParam,
     pub(super) rnr_timer: u8,
     /// Encoded control frames. There are three at most in a connection's life.
     outbox: VecDeque<Vec<u8>>,
@@ -171,15 +171,15 @@ impl Connection {
     }
 
     /// How long the peer may be silent in the middle of a frame.
-    pub(crate) fn patience(&self) -> Duration {
+    pub(crate) fn stall_limit(&self) -> Duration {
         self.queue_pair.as_ref().map_or(STALL_LIMIT, |queue_pair| {
             let limits = queue_pair.requester.limits;
             STALL_LIMIT.max(limits.ack_timeout * (u32::from(limits.retry_count) + 1))
         })
     }
 
-    /// The task to wake, once no lock is held, because completions have come.
+    /// The action to wake, once no lock is held, because completions have come.
     pub(crate) fn take_poller(&mut self) -> Option<Waker> {
-        self.queue_pair.as_mut()?.completer.poller.take()
+        self.queue_pair.as_mut()?.producer.poller.take()
     }
 }

@@ -11,7 +11,7 @@ use tokio_rdma_device::{
 
 use super::completion::CompletionQueue;
 use super::domain::Domain;
-use super::{Probe, invalid};
+use super::{Hooks, invalid};
 use crate::{lock, wire};
 
 /// A device with the usual limits.
@@ -49,7 +49,7 @@ pub(crate) fn describe(name: String, engine: Engine, address: IpAddr) -> DeviceI
 pub(crate) enum Execution {
     /// At once, except that a READ is read as its reply finds room.
     Prompt,
-    /// Whatever later requests may overtake waits until the carrier picks it.
+    /// Work that later requests may overtake is put off, until the carrier picks it at random.
     Deferred,
 }
 
@@ -57,11 +57,11 @@ pub(crate) enum Execution {
 pub(crate) struct Device {
     this: Weak<Self>,
     pub(crate) info: DeviceInfo,
-    pub(crate) probe: Arc<dyn Probe>,
+    pub(crate) hooks: Arc<dyn Hooks>,
     pub(super) execution: Execution,
-    /// The second half of an atomic that has been split. There is one at most, which keeps the
+    /// The pending write of an atomic whose read has been done. There is one at most, which keeps the
     /// atomics of this device atomic with each other.
-    pub(super) open_store: Mutex<Option<Store>>,
+    pub(super) pending_store: Mutex<Option<Store>>,
     keys: AtomicU32,
     pub(super) removed: AtomicBool,
     pub(super) removal_watchers: Watchers,
@@ -90,15 +90,15 @@ impl Device {
         info: DeviceInfo,
         execution: Execution,
         first_key: u32,
-        probe: Arc<dyn Probe>,
+        hooks: Arc<dyn Hooks>,
     ) -> Arc<Self> {
         Arc::new_cyclic(|this| Self {
             this: this.clone(),
             port: Mutex::new(info.ports[0].clone()),
             info,
-            probe,
+            hooks,
             execution,
-            open_store: Mutex::new(None),
+            pending_store: Mutex::new(None),
             keys: AtomicU32::new(first_key & !1),
             removed: AtomicBool::new(false),
             removal_watchers: Watchers::default(),
@@ -119,8 +119,8 @@ impl Device {
     }
 
     /// Finishes the atomic that is half done, if there is one.
-    pub(super) fn settle(&self) {
-        let mut open = lock(&self.open_store);
+    pub(super) fn commit_pending_store(&self) {
+        let mut open = lock(&self.pending_store);
         if let Some(store) = open.take() {
             store.commit();
         }

@@ -1,4 +1,5 @@
-//! Work done as late and as far out of order as the transport allows, and faults of the device.
+//! For the test kit: runs requests as far out of order as the transport allows, and fails the
+//! device on command.
 
 use std::sync::atomic::Ordering;
 
@@ -7,17 +8,20 @@ use tokio_rdma_device::{Access, AsyncEvent, AtomicCap, CmEvent, Remote, Transpor
 
 use super::device::Store;
 use super::domain::{Denied, Domain};
-use super::queue_pair::State;
-use super::responder::{Responder, Task, Update};
+use super::queue_pair::QpState;
+use super::responder::{Action, Responder, Update};
 use super::{Connection, Device, Phase};
 use crate::lock;
 
 impl Connection {
     /// Whether the responder has work that [`advance`](Self::advance) has yet to do.
     pub(crate) fn has_deferred(&self) -> bool {
-        self.queue_pair
-            .as_ref()
-            .is_some_and(|pair| pair.responder.backlog.iter().any(|job| !is_done(&job.task)))
+        self.queue_pair.as_ref().is_some_and(|pair| {
+            pair.responder
+                .backlog
+                .iter()
+                .any(|job| !is_done(&job.action))
+        })
     }
 
     /// Takes one step of one request, picked among all that need not wait for another.
@@ -31,19 +35,19 @@ impl Connection {
     pub(crate) fn retransmits(&self) -> bool {
         self.queue_pair
             .as_ref()
-            .is_some_and(|pair| pair.state == State::Ready)
+            .is_some_and(|pair| pair.state == QpState::Ready)
     }
 
-    pub(crate) fn ruin_completion_queue(&mut self) {
+    pub(crate) fn fail_completion_queue(&mut self) {
         if let Some(queue_pair) = &mut self.queue_pair {
-            queue_pair.completer.ruin("the completion queue has failed");
+            queue_pair.producer.fail("the completion queue has failed");
         }
     }
 
     /// Its device has gone, and what was posted never completes.
     pub(crate) fn lose_device(&mut self) {
         if let Some(queue_pair) = &mut self.queue_pair {
-            queue_pair.completer.ruin("the device has been removed");
+            queue_pair.producer.fail("the device has been removed");
             queue_pair.flush();
             self.events
                 .push_back(CmEvent::Async(AsyncEvent::DEVICE_FATAL));
@@ -63,7 +67,7 @@ impl Device {
     /// back when a comparison fails.
     fn begin(&self, domain: &Domain, remote: Remote, update: Update) -> Result<u64, Denied> {
         domain.remote(remote, 8, Access::REMOTE_ATOMIC, |memory, offset| {
-            let mut open = lock(&self.open_store);
+            let mut open = lock(&self.pending_store);
             if let Some(store) = open.take() {
                 store.commit();
             }
@@ -83,13 +87,13 @@ impl Device {
     }
 }
 
-fn is_done(task: &Task) -> bool {
-    match task {
-        Task::Read { len, copy, .. } => {
+fn is_done(action: &Action) -> bool {
+    match action {
+        Action::Read { len, copy, .. } => {
             copy.as_ref().is_none_or(|copy| copy.len() == *len as usize)
         }
-        Task::Prior(_) => true,
-        Task::Atomic(..) | Task::Storing(_) | Task::Place { .. } => false,
+        Action::Prior(_) => true,
+        Action::Atomic(..) | Action::Storing(_) | Action::Place { .. } => false,
     }
 }
 
@@ -101,13 +105,13 @@ impl Responder {
             .backlog
             .iter()
             .enumerate()
-            .filter(|(_, job)| !is_done(&job.task));
+            .filter(|(_, job)| !is_done(&job.action));
         unfinished.filter_map(move |(index, job)| {
-            let reads = matches!(job.task, Task::Read { .. });
+            let reads = matches!(job.action, Action::Read { .. });
             let waits = reads && reads_wait;
             reads_wait |= match transport {
                 Transport::InfiniBand => reads,
-                Transport::Iwarp => matches!(job.task, Task::Place { .. }),
+                Transport::Iwarp => matches!(job.action, Action::Place { .. }),
             };
             (!waits).then_some(index)
         })
@@ -121,16 +125,16 @@ impl Responder {
             return;
         };
         if self.step(index, domain, rng).is_err() {
-            domain.device.settle();
+            domain.device.commit_pending_store();
             self.deny(index);
         }
     }
 
     fn step(&mut self, index: usize, domain: &Domain, rng: &mut Rng) -> Result<(), Denied> {
         let device = &domain.device;
-        let task = &mut self.backlog[index].task;
-        match task {
-            Task::Read {
+        let action = &mut self.backlog[index].action;
+        match action {
+            Action::Read {
                 remote,
                 len,
                 copy: Some(copy),
@@ -145,22 +149,22 @@ impl Responder {
                 copy.resize((done + piece) as usize, 0);
                 domain.read(*remote, done, &mut copy[done as usize..])?;
             }
-            Task::Atomic(remote, update) if device.info.atomic_cap == AtomicCap::Global => {
-                *task = Task::Prior(update.run(domain, *remote)?);
+            Action::Atomic(remote, update) if device.info.atomic_cap == AtomicCap::Global => {
+                *action = Action::Prior(update.run(domain, *remote)?);
             }
-            Task::Atomic(remote, update) => {
-                *task = Task::Storing(device.begin(domain, *remote, *update)?)
+            Action::Atomic(remote, update) => {
+                *action = Action::Storing(device.begin(domain, *remote, *update)?)
             }
-            Task::Storing(prior) => {
-                device.settle();
-                *task = Task::Prior(*prior);
+            Action::Storing(prior) => {
+                device.commit_pending_store();
+                *action = Action::Prior(*prior);
             }
-            Task::Place { remote, skip, data } => {
+            Action::Place { remote, skip, data } => {
                 domain.write(*remote, *skip, data)?;
                 self.backlog.remove(index);
                 self.owes_ack = true;
             }
-            Task::Read { copy: None, .. } | Task::Prior(_) => {}
+            Action::Read { copy: None, .. } | Action::Prior(_) => {}
         }
         Ok(())
     }

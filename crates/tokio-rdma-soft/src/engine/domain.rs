@@ -7,14 +7,14 @@ use std::{fmt, ptr};
 
 use tokio_rdma_device::{self as api, Access, Memory, Pending, Remote, Result, Segment};
 
-use super::{Device, Live, Object, Pinned, invalid};
+use super::{Counted, Device, Object, Pinned, invalid};
 use crate::lock;
 
 /// A segment whose poster has promised to leave it to the device.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Lent(Segment);
+pub(super) struct PostedSegment(Segment);
 
-impl Lent {
+impl PostedSegment {
     /// # Safety
     ///
     /// The contract of `post_send` or `post_receive` holds for `segment`. The value is used only
@@ -37,7 +37,7 @@ pub(super) struct Domain {
     pub(super) device: Arc<Device>,
     /// By lkey. Every access holds this lock, which makes deregistration a barrier.
     regions: Mutex<BTreeMap<u32, Region>>,
-    _live: Live,
+    _counted: Counted,
 }
 
 struct Region {
@@ -61,7 +61,7 @@ impl Domain {
     pub(super) fn new(device: Arc<Device>) -> Arc<Self> {
         Arc::new_cyclic(|this| Self {
             this: this.clone(),
-            _live: Live::new(&device.probe, Object::Domain),
+            _counted: Counted::new(&device.hooks, Object::Domain),
             device,
             regions: Mutex::default(),
         })
@@ -131,7 +131,12 @@ impl Domain {
     }
 
     /// Copies out of a posted segment, from `skip` bytes into it.
-    pub(super) fn gather(&self, from: Lent, skip: usize, out: &mut [u8]) -> Result<(), Denied> {
+    pub(super) fn gather(
+        &self,
+        from: PostedSegment,
+        skip: usize,
+        out: &mut [u8],
+    ) -> Result<(), Denied> {
         assert!(skip + out.len() <= from.len());
         let Segment { addr, len, lkey } = from.0;
         self.find((lkey, addr, len), Access::empty(), |region, offset| {
@@ -149,7 +154,7 @@ impl Domain {
     /// Copies into a posted segment, from `skip` bytes into it.
     pub(super) fn scatter(
         &self,
-        to: Lent,
+        to: PostedSegment,
         skip: usize,
         data: &[u8],
         right: Access,
@@ -178,7 +183,7 @@ impl Domain {
             ));
         }
         let (addr, len) = (memory.addr(), memory.len());
-        let _live = Live::pinned(&self.device.probe, Pinned::Registration { addr, len })?;
+        let _counted = Counted::pinned(&self.device.hooks, Pinned::Registration { addr, len })?;
         let domain = self.this.upgrade().expect("a domain lives in an `Arc`");
         let mut regions = lock(&self.regions);
         let lkey = loop {
@@ -189,11 +194,11 @@ impl Domain {
         };
         let rkey = other_key(lkey);
         regions.insert(lkey, Region { memory, access });
-        self.device.probe.registered(Remote { addr, rkey });
+        self.device.hooks.registered(Remote { addr, rkey });
         Ok(Registration {
             domain,
             lkey,
-            _live,
+            _counted,
         })
     }
 }
@@ -203,7 +208,7 @@ impl api::ProtectionDomain for Domain {
         let result = self.insert(memory, access);
         let (resolver, pending) = Pending::channel();
         let report = || resolver.resolve(result.map(|registration| Box::new(registration) as _));
-        self.device.probe.defer(Box::new(report));
+        self.device.hooks.defer(Box::new(report));
         pending
     }
 }
@@ -218,7 +223,7 @@ impl fmt::Debug for Domain {
 struct Registration {
     domain: Arc<Domain>,
     lkey: u32,
-    _live: Live,
+    _counted: Counted,
 }
 
 impl api::Registration for Registration {
@@ -239,7 +244,7 @@ impl api::Registration for Registration {
 impl Drop for Registration {
     fn drop(&mut self) {
         let region = lock(&self.domain.regions).remove(&self.lkey);
-        self.domain.device.settle();
+        self.domain.device.commit_pending_store();
         // This may be the memory's last reference, so it goes last and with no lock held.
         drop(region);
     }

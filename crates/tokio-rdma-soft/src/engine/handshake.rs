@@ -1,4 +1,4 @@
-//! How connections are made and ended, with the habits of the kernel's connection manager.
+//! How connections are made and ended, following the behaviour of the kernel's connection manager.
 
 use std::time::Duration;
 
@@ -7,9 +7,9 @@ use tokio_rdma_device::{
     PrivateDataLimits, Result, Transport,
 };
 
-use super::queue_pair::State;
+use super::queue_pair::QpState;
 use super::{Connection, Phase, invalid, requester, responder};
-use crate::wire::{Control, Terms, Violation};
+use crate::wire::{ConnParam, Control, Violation};
 
 /// InfiniBand's reject reasons.
 pub(crate) mod reason {
@@ -29,7 +29,7 @@ fn swapped(depths: Depths) -> Depths {
     }
 }
 
-/// The calls of this end.
+/// The calls that the local program makes.
 impl Connection {
     /// Refuses what `connect` could not send.
     pub(crate) fn check_connect(&self, params: &ConnectParams) -> Result<()> {
@@ -58,7 +58,7 @@ impl Connection {
         let mut terms = self.terms(params, self.asked.ack_timeout);
         terms.retry_count = self.asked.retry_count;
         if let Some(device) = &self.device {
-            terms.depths = device.probe.grant(terms.depths);
+            terms.depths = device.hooks.grant(terms.depths);
         }
         self.rnr_timer = params.rnr_timer;
         self.activate(terms, self.asked);
@@ -119,7 +119,7 @@ impl Connection {
         let Some(queue_pair) = self
             .queue_pair
             .as_ref()
-            .filter(|pair| pair.state == State::Init)
+            .filter(|pair| pair.state == QpState::Init)
         else {
             return Err(invalid(
                 "a connection needs a queue pair that has not been used",
@@ -152,8 +152,8 @@ impl Connection {
         })
     }
 
-    fn terms(&self, params: &ConnectParams, ack_timeout: u8) -> Terms {
-        Terms {
+    fn terms(&self, params: &ConnectParams, ack_timeout: u8) -> ConnParam {
+        ConnParam {
             depths: params.depths,
             retry_count: params.retry_count,
             rnr_retry_count: params.rnr_retry_count,
@@ -162,7 +162,7 @@ impl Connection {
     }
 
     /// Makes the queue pair ready to send.
-    fn activate(&mut self, own: Terms, peer: Terms) {
+    fn activate(&mut self, own: ConnParam, peer: ConnParam) {
         let Some(queue_pair) = &mut self.queue_pair else {
             return;
         };
@@ -176,7 +176,7 @@ impl Connection {
         }
         let responder = responder::Limits {
             depth: own.depths.responder_resources,
-            rights: device.probe.rights(rights),
+            rights: device.hooks.rights(rights),
             rnr_timer: self.rnr_timer,
         };
         let requester = requester::Limits {
@@ -205,7 +205,7 @@ impl Connection {
     }
 }
 
-/// What the peer and the link do.
+/// The peer's messages, and failures of the link.
 impl Connection {
     pub(super) fn control(&mut self, control: Control<'_>) -> Result<(), Violation> {
         let limits = self.limits();
@@ -241,11 +241,11 @@ impl Connection {
     }
 
     /// Takes the reply, whose depths replace the ones that were asked for.
-    fn confirm(&mut self, reply: Terms, greeting: Greeting) {
+    fn confirm(&mut self, reply: ConnParam, greeting: Greeting) {
         let usable = self
             .queue_pair
             .as_ref()
-            .is_some_and(|pair| pair.state == State::Init);
+            .is_some_and(|pair| pair.state == QpState::Init);
         if !usable || self.check_depths(greeting.depths).is_err() {
             self.flush();
             self.refuse(reason::REFUSED, &[]);
@@ -255,7 +255,7 @@ impl Connection {
             return;
         }
         self.activate(
-            Terms {
+            ConnParam {
                 depths: greeting.depths,
                 ..self.asked
             },
@@ -312,7 +312,7 @@ impl Connection {
         self.events.push_back(event);
     }
 
-    fn greeting(&self, terms: Terms, data: &[u8], limit: usize) -> Result<Greeting, Violation> {
+    fn greeting(&self, terms: ConnParam, data: &[u8], limit: usize) -> Result<Greeting, Violation> {
         Ok(Greeting {
             depths: swapped(terms.depths),
             private_data: self.padded(data, limit)?,

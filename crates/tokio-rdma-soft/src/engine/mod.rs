@@ -12,7 +12,7 @@ mod device;
 mod disorder;
 mod domain;
 mod handshake;
-mod probe;
+mod hooks;
 mod queue_pair;
 mod requester;
 mod responder;
@@ -21,7 +21,7 @@ mod send_queue;
 pub(crate) use connection::{Connection, Phase, STALL_LIMIT};
 pub(crate) use device::{Device, Execution, describe};
 pub(crate) use handshake::reason;
-pub(crate) use probe::{Live, Object, Pinned, Probe};
+pub(crate) use hooks::{Counted, Hooks, Object, Pinned};
 use tokio_rdma_device::{Error, ErrorKind};
 
 pub(crate) fn invalid(message: impl Into<String>) -> Error {

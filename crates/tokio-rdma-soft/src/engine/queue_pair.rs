@@ -12,17 +12,17 @@ use tokio_rdma_device::{
     Status,
 };
 
-use super::completion::{Completer, CompletionQueue};
-use super::domain::{Domain, Lent};
+use super::completion::{CompletionQueue, CqProducer};
+use super::domain::{Domain, PostedSegment};
 use super::requester::{self, Requester, Stop};
 use super::responder::{self, Responder, Sent};
-use super::{Device, Live, Pinned, invalid};
+use super::{Counted, Device, Pinned, invalid};
 use crate::wire::{Request, Response, Violation};
 
 const MAX_INLINE: u32 = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum State {
+pub(super) enum QpState {
     /// Takes receives only.
     Init,
     Ready,
@@ -31,21 +31,21 @@ pub(super) enum State {
 }
 
 pub(crate) struct QueuePair {
-    pub(super) state: State,
+    pub(super) state: QpState,
     sizes: QueueSizes,
     pub(super) domain: Arc<Domain>,
-    pub(super) completer: Completer,
+    pub(super) producer: CqProducer,
     pub(super) requester: Requester,
     pub(super) responder: Responder,
-    /// The halves take turns, so that a long message of one cannot time the other out.
+    /// Requester and responder take turns, so that a long message of one cannot time the other out.
     responder_first: bool,
     raised: Option<AsyncEvent>,
-    ruin_reported: bool,
-    _live: Live,
+    cq_error_reported: bool,
+    _counted: Counted,
 }
 
 impl QueuePair {
-    /// `waker` asks the carrier for a round, and `serial` tells it from the host's others.
+    /// `waker` asks the carrier for a round, and `serial` identifies the connection on its host.
     pub(super) fn new(
         device: &Arc<Device>,
         spec: QueuePairSpec,
@@ -79,18 +79,18 @@ impl QueuePair {
             inline: sizes.inline.min(MAX_INLINE),
             ..sizes
         };
-        let _live = Live::pinned(&device.probe, Pinned::QueuePair(sizes))?;
+        let _counted = Counted::pinned(&device.hooks, Pinned::QueuePair(sizes))?;
         Ok(Self {
-            state: State::Init,
+            state: QpState::Init,
             sizes,
             domain,
-            completer: Completer::join(queue, serial, waker),
+            producer: CqProducer::join(queue, serial, waker),
             requester: Requester::default(),
             responder: Responder::new(),
             responder_first: true,
             raised: None,
-            ruin_reported: false,
-            _live,
+            cq_error_reported: false,
+            _counted,
         })
     }
 
@@ -106,7 +106,7 @@ impl QueuePair {
     pub(super) fn activate(&mut self, requester: requester::Limits, responder: responder::Limits) {
         self.requester.limits = requester;
         self.responder.limits = responder;
-        self.state = State::Ready;
+        self.state = QpState::Ready;
     }
 
     /// # Safety
@@ -118,7 +118,7 @@ impl QueuePair {
         segments: &[Segment],
     ) -> Result<(), PostError> {
         let device = &self.domain.device;
-        device.probe.posting(requests.len());
+        device.hooks.posting(requests.len());
         let result = requests
             .iter()
             .enumerate()
@@ -126,13 +126,13 @@ impl QueuePair {
                 let queue = &mut self.requester.queue;
                 match self.state {
                     _ if device.is_removed() => Err(io::Error::from_raw_os_error(libc::EIO)),
-                    State::Init => Err(io::Error::from_raw_os_error(libc::EINVAL)),
+                    QpState::Init => Err(io::Error::from_raw_os_error(libc::EINVAL)),
                     // SAFETY: the caller makes the same promise.
                     _ => unsafe { queue.push(request.clone(), segments, &self.sizes, device) },
                 }
                 .map_err(|error| PostError { posted, error })
             });
-        if self.state == State::Error {
+        if self.state == QpState::Error {
             self.flush();
         }
         result
@@ -153,9 +153,9 @@ impl QueuePair {
             return Err(io::Error::from_raw_os_error(libc::ENOMEM));
         }
         // SAFETY: the caller lends it, and the responder forgets it before it reports the receive.
-        let segment = segment.map(|segment| unsafe { Lent::new(segment) });
+        let segment = segment.map(|segment| unsafe { PostedSegment::new(segment) });
         self.responder.post(id, segment);
-        if self.state == State::Error {
+        if self.state == QpState::Error {
             self.flush();
         }
         Ok(())
@@ -168,38 +168,38 @@ impl QueuePair {
 
     /// Enters the error state, with `status` for the oldest request.
     fn fail(&mut self, status: Status) {
-        self.state = State::Error;
-        self.domain.device.settle();
+        self.state = QpState::Error;
+        self.domain.device.commit_pending_store();
         self.responder.backlog.clear();
-        let completer = &mut self.completer;
-        self.requester.queue.complete(status, completer);
+        let producer = &mut self.producer;
+        self.requester.queue.complete(status, producer);
         while self
             .requester
             .queue
-            .complete(Status::WR_FLUSH_ERR, completer)
+            .complete(Status::WR_FLUSH_ERR, producer)
         {}
         let flushed = Completion {
             status: Status::WR_FLUSH_ERR,
             ..Completion::default()
         };
-        while self.responder.complete(flushed, completer) {}
+        while self.responder.complete(flushed, producer) {}
     }
 
     pub(super) fn serve(&mut self, request: Request<'_>) -> Result<(), Violation> {
-        if self.state != State::Ready {
+        if self.state != QpState::Ready {
             return Ok(());
         }
         self.responder
-            .receive(request, &self.domain, &mut self.completer)
+            .receive(request, &self.domain, &mut self.producer)
     }
 
     pub(super) fn answered(&mut self, response: Response<'_>) -> Result<(), Violation> {
-        if self.state != State::Ready {
+        if self.state != QpState::Ready {
             return Ok(());
         }
         match self
             .requester
-            .receive(response, &self.domain, &mut self.completer)
+            .receive(response, &self.domain, &mut self.producer)
         {
             Ok(()) => {}
             Err(Stop::Failed(status)) => self.fail(status),
@@ -214,7 +214,7 @@ impl QueuePair {
 
     fn request(&mut self, out: &mut Vec<u8>) -> bool {
         self.responder_first = true;
-        self.state == State::Ready
+        self.state == QpState::Ready
             && self
                 .requester
                 .transmit(&self.domain, out)
@@ -225,7 +225,7 @@ impl QueuePair {
     }
 
     fn respond(&mut self, out: &mut Vec<u8>) -> bool {
-        if self.state != State::Ready {
+        if self.state != QpState::Ready {
             return false;
         }
         match self.responder.transmit(&self.domain, out) {
@@ -240,7 +240,7 @@ impl QueuePair {
     }
 
     pub(super) fn expire(&mut self, now: Instant) {
-        if self.state == State::Ready
+        if self.state == QpState::Ready
             && let Err(status) = self.requester.expire(now)
         {
             self.fail(status);
@@ -253,8 +253,8 @@ impl QueuePair {
 
     /// The async event that has come up since the last call.
     pub(super) fn take_event(&mut self) -> Option<AsyncEvent> {
-        if self.raised.is_none() && !self.ruin_reported && self.completer.queue.is_ruined() {
-            self.ruin_reported = true;
+        if self.raised.is_none() && !self.cq_error_reported && self.producer.queue.has_failed() {
+            self.cq_error_reported = true;
             self.flush();
             return (!self.domain.device.is_removed()).then_some(AsyncEvent::CQ_ERR);
         }
@@ -264,6 +264,6 @@ impl QueuePair {
 
 impl Drop for QueuePair {
     fn drop(&mut self) {
-        self.domain.device.settle();
+        self.domain.device.commit_pending_store();
     }
 }

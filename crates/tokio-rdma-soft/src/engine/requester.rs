@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use tokio_rdma_device::{Opcode, SendFlags, Status};
 
-use super::completion::Completer;
+use super::completion::CqProducer;
 use super::domain::Domain;
 use super::send_queue::SendQueue;
 use crate::wire::{Answer, Frame, Request, Response, Violation};
@@ -12,7 +12,7 @@ use crate::wire::{Answer, Frame, Request, Response, Violation};
 /// The `rnr_retry_count` that never runs out.
 const ENDLESS: u8 = 7;
 
-/// What the handshake settled for a requester.
+/// The limits that the handshake agreed for a requester.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Limits {
     pub(super) depth: u8,
@@ -35,7 +35,7 @@ pub(super) struct Requester {
     /// The first request that has not been sent in full, and how many of its bytes have.
     next: u64,
     sent: u32,
-    /// READs and atomics on their way, and how many bytes the oldest has brought.
+    /// The READs and atomics in flight, and how many bytes of the oldest have arrived.
     fetching: u8,
     fetched: u32,
     /// How often the peer had no receive for the oldest request.
@@ -59,7 +59,7 @@ impl Requester {
         }
         let (opcode, len) = (work.opcode, work.len);
         if self.pause.is_some()
-            // The peer would only discard what follows a request that it turns away again.
+            // If the peer refuses this request again, it discards whatever was sent behind it.
             || (self.not_ready > 0 && !is_oldest)
             || (work.flags.contains(SendFlags::FENCE) && self.fetching > 0)
             || (opcode.fetches() && self.fetching >= self.limits.depth)
@@ -102,7 +102,7 @@ impl Requester {
         &mut self,
         Response { seq, answer }: Response<'_>,
         domain: &Domain,
-        completer: &mut Completer,
+        producer: &mut CqProducer,
     ) -> Result<(), Stop> {
         let unexpected = |what| Err(Stop::Violation(Violation::Unexpected(what)));
         let begun =
@@ -114,7 +114,7 @@ impl Requester {
             if self.queue.front().is_some_and(|work| work.opcode.fetches()) {
                 return unexpected("an acknowledgement in place of a READ's or an atomic's result");
             }
-            self.succeed(completer);
+            self.succeed(producer);
         }
         if self.pause.is_none() {
             (self.timer, self.silences) = (None, 0);
@@ -129,12 +129,12 @@ impl Requester {
             (Answer::Data(data), Some((Opcode::Read { .. }, len)))
                 if data.len() <= (len - self.fetched) as usize =>
             {
-                self.store(data, len, domain, completer)
+                self.store(data, len, domain, producer)
             }
             (
                 Answer::Prior(value),
                 Some((Opcode::FetchAdd { .. } | Opcode::CompareSwap { .. }, len)),
-            ) => self.store(&value.to_ne_bytes(), len, domain, completer),
+            ) => self.store(&value.to_ne_bytes(), len, domain, producer),
             (Answer::NotReady(timer), Some((opcode, _))) if opcode.needs_receive() => {
                 let limit = self.limits.rnr_retry_count;
                 if limit != ENDLESS && self.not_ready >= limit {
@@ -155,7 +155,7 @@ impl Requester {
         data: &[u8],
         len: u32,
         domain: &Domain,
-        completer: &mut Completer,
+        producer: &mut CqProducer,
     ) -> Result<(), Stop> {
         self.queue
             .scatter(domain, self.fetched, data)
@@ -164,14 +164,14 @@ impl Requester {
         if self.fetched == len {
             self.fetched = 0;
             self.fetching -= 1;
-            self.succeed(completer);
+            self.succeed(producer);
         }
         Ok(())
     }
 
-    fn succeed(&mut self, completer: &mut Completer) {
+    fn succeed(&mut self, producer: &mut CqProducer) {
         self.not_ready = 0;
-        self.queue.complete(Status::SUCCESS, completer);
+        self.queue.complete(Status::SUCCESS, producer);
     }
 
     /// Counts timeouts one by one, so that a process that was suspended for long loses only one.

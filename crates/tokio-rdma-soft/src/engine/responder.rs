@@ -7,11 +7,11 @@ use std::sync::atomic::Ordering::SeqCst;
 use tokio_rdma_device::{Access, AsyncEvent, Completion, Opcode, Remote, Status, Transport};
 
 use super::Execution;
-use super::completion::{Completer, Slots};
-use super::domain::{Denied, Domain, Lent};
+use super::completion::{CqProducer, Slots};
+use super::domain::{Denied, Domain, PostedSegment};
 use crate::wire::{Answer, Frame, Request, Response, Violation};
 
-/// What the handshake settled for a responder.
+/// The limits that the handshake agreed for a responder.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Limits {
     pub(super) depth: u8,
@@ -23,17 +23,17 @@ pub(super) struct Limits {
 #[derive(Debug)]
 pub(super) struct Job {
     pub(super) seq: u64,
-    pub(super) task: Task,
+    pub(super) action: Action,
 }
 
-/// All but `Read` and `Prior` arise only under [`Execution::Deferred`].
+/// What is left to do for a request. All but `Read` and `Prior` arise only under [`Execution::Deferred`].
 #[derive(Debug)]
 #[cfg_attr(
     not(feature = "testing"),
     expect(dead_code, reason = "only the test kit defers work")
 )]
-pub(super) enum Task {
-    /// Is read as its reply leaves, unless there is a `copy`, which has to fill up first.
+pub(super) enum Action {
+    /// A READ. The memory is read as the reply leaves, or into `copy` beforehand if there is one.
     Read {
         remote: Remote,
         len: u32,
@@ -80,7 +80,7 @@ impl Update {
 /// Why a request is not served.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Refusal {
-    /// There is no receive, so it may come again.
+    /// No receive is posted, so the peer may send the request again.
     NotReady,
     /// The queue pair does not allow it.
     Invalid,
@@ -124,11 +124,11 @@ pub(super) struct Responder {
     /// How many of `backlog` are READs and atomics.
     fetches: u8,
     pub(super) owes_ack: bool,
-    /// Of request `expected`. It is sent once all before it are answered.
+    /// The refusal of request `expected`, which is sent once all earlier requests are answered.
     refusal: Option<Refusal>,
-    /// Whether the peer has yet to go back to request `expected`.
+    /// Whether requests are discarded until the peer sends request `expected` again.
     discarding: bool,
-    receives: VecDeque<(u64, Option<Lent>)>,
+    receives: VecDeque<(u64, Option<PostedSegment>)>,
     received: u64,
     slots: Slots,
 }
@@ -158,16 +158,16 @@ impl Responder {
         self.slots.taken(self.received + self.receives.len() as u64)
     }
 
-    pub(super) fn post(&mut self, id: u64, segment: Option<Lent>) {
+    pub(super) fn post(&mut self, id: u64, segment: Option<PostedSegment>) {
         self.receives.push_back((id, segment));
     }
 
     /// Ends the oldest receive, and says whether there was one.
-    pub(super) fn complete(&mut self, completion: Completion, completer: &mut Completer) -> bool {
+    pub(super) fn complete(&mut self, completion: Completion, producer: &mut CqProducer) -> bool {
         let Some((id, _)) = self.receives.pop_front() else {
             return false;
         };
-        completer.push(Completion { id, ..completion }, &self.slots, self.received);
+        producer.push(Completion { id, ..completion }, &self.slots, self.received);
         self.received += 1;
         true
     }
@@ -176,7 +176,7 @@ impl Responder {
         &mut self,
         request: Request<'_>,
         domain: &Domain,
-        completer: &mut Completer,
+        producer: &mut CqProducer,
     ) -> Result<(), Violation> {
         if self.refusal.is_some() {
             return Ok(());
@@ -192,12 +192,12 @@ impl Responder {
                 None,
             ) if seq == self.expected => {
                 self.discarding = false;
-                self.start(opcode, len, data, domain, completer)
+                self.start(opcode, len, data, domain, producer)
             }
             (Request::More { data }, Some(incoming))
                 if data.len() <= (incoming.len - incoming.placed) as usize =>
             {
-                self.place(incoming, data, domain, completer)
+                self.place(incoming, data, domain, producer)
             }
             _ if self.discarding => Ok(()),
             _ => return Err(Violation::Unexpected("a request out of sequence")),
@@ -214,7 +214,7 @@ impl Responder {
         len: u32,
         data: &[u8],
         domain: &Domain,
-        completer: &mut Completer,
+        producer: &mut CqProducer,
     ) -> Result<(), Refusal> {
         let (remote, right) = match opcode {
             Opcode::Send { .. } => (None, Access::empty()),
@@ -241,10 +241,10 @@ impl Responder {
 
         let deferred = domain.device.execution == Execution::Deferred;
         let atomic = |remote, update: Update| match deferred {
-            true => Ok(Task::Atomic(remote, update)),
-            false => update.run(domain, remote).map(Task::Prior),
+            true => Ok(Action::Atomic(remote, update)),
+            false => update.run(domain, remote).map(Action::Prior),
         };
-        let task = match opcode {
+        let action = match opcode {
             Opcode::Send { immediate } | Opcode::Write { immediate, .. } => {
                 let incoming = Incoming {
                     remote,
@@ -252,9 +252,9 @@ impl Responder {
                     len,
                     placed: 0,
                 };
-                return self.place(incoming, data, domain, completer);
+                return self.place(incoming, data, domain, producer);
             }
-            Opcode::Read { remote } => Task::Read {
+            Opcode::Read { remote } => Action::Read {
                 remote,
                 len,
                 sent: 0,
@@ -269,7 +269,7 @@ impl Responder {
         };
         self.backlog.push_back(Job {
             seq: self.expected,
-            task,
+            action,
         });
         self.fetches += 1;
         self.expected += 1;
@@ -282,7 +282,7 @@ impl Responder {
         mut incoming: Incoming,
         data: &[u8],
         domain: &Domain,
-        completer: &mut Completer,
+        producer: &mut CqProducer,
     ) -> Result<(), Refusal> {
         let Incoming {
             remote,
@@ -297,18 +297,18 @@ impl Responder {
         }
         match remote {
             Some(remote) if unordered && !delivers => {
-                let task = Task::Place {
+                let action = Action::Place {
                     remote,
                     skip,
                     data: data.to_vec(),
                 };
                 self.backlog.push_back(Job {
                     seq: self.expected,
-                    task,
+                    action,
                 });
             }
             Some(remote) => domain.write(remote, skip, data)?,
-            None => self.fill_receive(incoming, data, domain, completer)?,
+            None => self.fill_receive(incoming, data, domain, producer)?,
         }
         // Each piece is acknowledged, so that a long message shows progress.
         self.owes_ack = true;
@@ -326,7 +326,7 @@ impl Responder {
                     written,
                     ..Completion::default()
                 },
-                completer,
+                producer,
             );
         }
         self.expected += 1;
@@ -338,7 +338,7 @@ impl Responder {
         incoming: Incoming,
         data: &[u8],
         domain: &Domain,
-        completer: &mut Completer,
+        producer: &mut CqProducer,
     ) -> Result<(), Refusal> {
         let (status, for_peer) = match self.receives.front().and_then(|(_, segment)| *segment) {
             _ if incoming.len == 0 => return Ok(()),
@@ -355,7 +355,7 @@ impl Responder {
                 status,
                 ..Completion::default()
             },
-            completer,
+            producer,
         );
         Err(Refusal::Receive(for_peer))
     }
@@ -363,14 +363,14 @@ impl Responder {
     /// Places the WRITEs that were put off.
     fn place_all(&mut self, domain: &Domain) -> Result<(), Denied> {
         for index in 0..self.backlog.len() {
-            if let Task::Place { remote, skip, data } = &self.backlog[index].task {
+            if let Action::Place { remote, skip, data } = &self.backlog[index].action {
                 domain
                     .write(*remote, *skip, data)
                     .inspect_err(|_| self.deny(index))?;
             }
         }
         self.backlog
-            .retain(|job| !matches!(job.task, Task::Place { .. }));
+            .retain(|job| !matches!(job.action, Action::Place { .. }));
         Ok(())
     }
 
@@ -384,7 +384,7 @@ impl Responder {
     /// Appends the next answer, if one is ready.
     pub(super) fn transmit(&mut self, domain: &Domain, out: &mut Vec<u8>) -> Sent {
         let response = |seq, answer| Frame::Response(Response { seq, answer });
-        let Some(Job { seq, task }) = self.backlog.front_mut() else {
+        let Some(Job { seq, action }) = self.backlog.front_mut() else {
             let (answer, sent) = match self.refusal.take() {
                 None if mem::take(&mut self.owes_ack) => (Answer::Ack, Sent::Frame),
                 None => return Sent::Nothing,
@@ -393,9 +393,9 @@ impl Responder {
             response(self.expected, answer).encode(out);
             return sent;
         };
-        match task {
-            Task::Prior(value) => response(*seq, Answer::Prior(*value)).encode(out),
-            Task::Read {
+        match action {
+            Action::Prior(value) => response(*seq, Answer::Prior(*value)).encode(out),
+            Action::Read {
                 remote,
                 len,
                 sent,

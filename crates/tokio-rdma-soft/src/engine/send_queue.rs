@@ -11,22 +11,22 @@ use tokio_rdma_device::{
 };
 
 use super::Device;
-use super::completion::{Completer, Slots};
-use super::domain::{Denied, Domain, Lent};
+use super::completion::{CqProducer, Slots};
+use super::domain::{Denied, Domain, PostedSegment};
 
 #[derive(Debug)]
-pub(super) struct Work {
+pub(super) struct WorkRequest {
     id: u64,
     pub(super) opcode: Opcode,
     pub(super) flags: SendFlags,
     pub(super) len: u32,
-    /// The status that it ends with when its turn comes, because something is wrong at this end.
+    /// A local error, with which the request completes once it is the oldest.
     pub(super) fault: Option<Status>,
     segments: Span,
     inline: Span,
 }
 
-/// Items in a [`Ring`].
+/// The position and the length of one list in a [`Ring`].
 #[derive(Clone, Copy, Debug)]
 struct Span {
     start: u64,
@@ -74,12 +74,12 @@ impl<T> Default for Ring<T> {
 
 #[derive(Debug, Default)]
 pub(super) struct SendQueue {
-    works: VecDeque<Work>,
+    works: VecDeque<WorkRequest>,
     /// The number of the first of `works`.
     oldest: u64,
     /// How many of `works` are READs and atomics.
     fetches: u32,
-    segments: Ring<Lent>,
+    segments: Ring<PostedSegment>,
     inline: Ring<u8>,
     slots: Slots,
 }
@@ -89,11 +89,11 @@ impl SendQueue {
         self.oldest
     }
 
-    pub(super) fn front(&self) -> Option<&Work> {
+    pub(super) fn front(&self) -> Option<&WorkRequest> {
         self.works.front()
     }
 
-    pub(super) fn get_mut(&mut self, seq: u64) -> Option<&mut Work> {
+    pub(super) fn get_mut(&mut self, seq: u64) -> Option<&mut WorkRequest> {
         self.works.get_mut((seq - self.oldest) as usize)
     }
 
@@ -131,7 +131,7 @@ impl SendQueue {
             return Err(einval());
         }
 
-        let injected = device.probe.admit(&mut request)?;
+        let injected = device.hooks.admit(&mut request)?;
         let fenced_read = reads && request.flags.contains(SendFlags::FENCE);
         let fault = if len > info.max_message.into() || (atomic && (len, segments.len()) != (8, 1))
         {
@@ -155,8 +155,10 @@ impl SendQueue {
             unsafe { slice::from_raw_parts(start, segment.len as usize) }
         });
         // SAFETY: the caller lends them, and `complete` forgets them before it reports the request.
-        let lent = lent.iter().map(|&segment| unsafe { Lent::new(segment) });
-        self.works.push_back(Work {
+        let lent = lent
+            .iter()
+            .map(|&segment| unsafe { PostedSegment::new(segment) });
+        self.works.push_back(WorkRequest {
             id: request.id,
             opcode: request.opcode,
             flags: request.flags,
@@ -167,13 +169,13 @@ impl SendQueue {
         });
         if request.opcode.fetches() {
             self.fetches += 1;
-            device.probe.fetches_queued(self.fetches);
+            device.hooks.fetches_queued(self.fetches);
         }
         Ok(())
     }
 
     /// Ends the oldest request, and says whether there was one.
-    pub(super) fn complete(&mut self, status: Status, completer: &mut Completer) -> bool {
+    pub(super) fn complete(&mut self, status: Status, producer: &mut CqProducer) -> bool {
         let Some(work) = self.works.pop_front() else {
             return false;
         };
@@ -186,7 +188,7 @@ impl SendQueue {
                 status,
                 ..Completion::default()
             };
-            completer.push(completion, &self.slots, self.oldest);
+            producer.push(completion, &self.slots, self.oldest);
         }
         self.oldest += 1;
         true
@@ -229,10 +231,10 @@ impl SendQueue {
     /// and the place among those bytes.
     fn parts(
         &self,
-        work: &Work,
+        work: &WorkRequest,
         skip: u32,
         len: usize,
-    ) -> impl Iterator<Item = (Lent, usize, Range<usize>)> {
+    ) -> impl Iterator<Item = (PostedSegment, usize, Range<usize>)> {
         let (skip, mut end) = (skip as usize, 0);
         self.segments.get(work.segments).filter_map(move |segment| {
             let start = end;

@@ -49,7 +49,7 @@ pub(super) struct Agenda {
     /// What is due at each tick. A serial number orders the work within one tick.
     work: BTreeMap<(u64, u64), Work>,
     pub(super) timers: Timers<Machine>,
-    task: Task,
+    task: DriverState,
 }
 
 enum Work {
@@ -58,7 +58,7 @@ enum Work {
     Report(Box<dyn FnOnce() + Send>),
 }
 
-enum Task {
+enum DriverState {
     NotStarted,
     Busy,
     Idle(Waker),
@@ -77,16 +77,16 @@ impl Fabric {
                 tick: 0,
                 work: BTreeMap::new(),
                 timers: Timers::default(),
-                task: Task::NotStarted,
+                task: DriverState::NotStarted,
             }),
         });
-        fabric.rouse();
+        fabric.wake_driver();
         fabric
     }
 
     pub(super) fn schedule(self: &Arc<Self>, node: Arc<Node<Machine>>) {
         let agenda = lock(&self.agenda);
-        if !matches!(agenda.task, Task::Stopped) {
+        if !matches!(agenda.task, DriverState::Stopped) {
             self.add(agenda, node.serial, Work::Round(node));
         }
     }
@@ -94,7 +94,7 @@ impl Fabric {
     /// Runs `report` a random number of ticks from now, or at once if the task is not running.
     pub(super) fn defer(self: &Arc<Self>, report: Box<dyn FnOnce() + Send>) {
         let agenda = lock(&self.agenda);
-        if matches!(agenda.task, Task::NotStarted | Task::Stopped) {
+        if matches!(agenda.task, DriverState::NotStarted | DriverState::Stopped) {
             drop(agenda);
             return report();
         }
@@ -107,10 +107,10 @@ impl Fabric {
         let most = if agenda.rng.u8(..16) == 0 { 64 } else { 4 };
         let tick = agenda.tick + agenda.rng.u64(1..=most);
         agenda.work.insert((tick, serial), work);
-        let busy = matches!(agenda.task, Task::Busy);
+        let busy = matches!(agenda.task, DriverState::Busy);
         drop(agenda);
         if !busy {
-            self.rouse();
+            self.wake_driver();
         }
     }
 
@@ -124,17 +124,17 @@ impl Fabric {
     }
 
     /// Wakes the task, or starts it if there is a runtime to do that on.
-    fn rouse(self: &Arc<Self>) {
+    fn wake_driver(self: &Arc<Self>) {
         let mut agenda = lock(&self.agenda);
         match (
-            mem::replace(&mut agenda.task, Task::Busy),
+            mem::replace(&mut agenda.task, DriverState::Busy),
             Handle::try_current(),
         ) {
-            (Task::Idle(waker), _) => {
+            (DriverState::Idle(waker), _) => {
                 drop(agenda);
                 waker.wake();
             }
-            (Task::NotStarted, Ok(runtime)) => {
+            (DriverState::NotStarted, Ok(runtime)) => {
                 let driver = Driver {
                     fabric: Arc::downgrade(self),
                     rng: agenda.rng.fork(),
@@ -147,7 +147,7 @@ impl Fabric {
     }
 
     /// Schedules the connections whose alarms have rung.
-    fn ring(&self) {
+    fn fire_timers(&self) {
         let now = Instant::now().into_std();
         let next = || lock(&self.agenda).timers.pop(now);
         while let Some(node) = next() {
@@ -163,10 +163,10 @@ impl Fabric {
         mut sleep: Pin<&mut Sleep>,
         batch: &mut Vec<Work>,
     ) -> Poll<u64> {
-        self.ring();
+        self.fire_timers();
         let mut agenda = lock(&self.agenda);
         if let Some((&(tick, _), _)) = agenda.work.first_key_value() {
-            (agenda.tick, agenda.task) = (tick, Task::Busy);
+            (agenda.tick, agenda.task) = (tick, DriverState::Busy);
             while let Some(work) = agenda
                 .work
                 .first_entry()
@@ -176,7 +176,7 @@ impl Fabric {
             }
             return Poll::Ready(tick);
         }
-        agenda.task = Task::Idle(cx.waker().clone());
+        agenda.task = DriverState::Idle(cx.waker().clone());
         let alarm = agenda.timers.next().map(Instant::from_std);
         drop(agenda);
         if let Some(alarm) = alarm {
@@ -193,7 +193,7 @@ impl Fabric {
 
 impl Drop for Fabric {
     fn drop(&mut self) {
-        if let Task::Idle(waker) = &lock(&self.agenda).task {
+        if let DriverState::Idle(waker) = &lock(&self.agenda).task {
             waker.wake_by_ref();
         }
     }
@@ -239,7 +239,7 @@ impl Drop for Driver {
     fn drop(&mut self) {
         if let Some(fabric) = self.fabric.upgrade() {
             let mut agenda = lock(&fabric.agenda);
-            agenda.task = Task::Stopped;
+            agenda.task = DriverState::Stopped;
             let (work, _timers) = (mem::take(&mut agenda.work), mem::take(&mut agenda.timers));
             drop(agenda);
             for work in work.into_values() {

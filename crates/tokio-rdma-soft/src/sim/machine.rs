@@ -10,9 +10,9 @@ use tokio_rdma_device::{
 };
 
 use super::fabric::Fabric;
-use super::round::Link;
+use super::round::SimLink;
 use super::site::{Binding, Listener, Site};
-use crate::engine::{Connection, Phase, Probe};
+use crate::engine::{Connection, Hooks, Phase};
 use crate::handles::Id;
 use crate::lock;
 use crate::node::{Carrier, Node, State};
@@ -49,6 +49,7 @@ impl fmt::Debug for SimProvider {
     }
 }
 
+/// The carrier of one host's connections.
 pub(super) struct Machine {
     pub(super) fabric: Arc<Fabric>,
     pub(super) site: Arc<Site>,
@@ -66,7 +67,7 @@ impl Drop for Membership {
 impl Machine {
     pub(super) fn node(self: &Arc<Self>, connection: Connection) -> Arc<Node<Self>> {
         let serial = self.fabric.serials.fetch_add(1, Ordering::Relaxed);
-        let link = Link::new(Membership(Arc::clone(&self.site), serial));
+        let link = SimLink::new(Membership(Arc::clone(&self.site), serial));
         let node = Node::new(Arc::clone(self), serial, connection, link);
         lock(&self.site.tables)
             .nodes
@@ -84,9 +85,9 @@ fn binding(addr: SocketAddr) -> Binding {
 }
 
 impl Carrier for Machine {
-    type Link = Link;
+    type Link = SimLink;
 
-    fn probe(&self) -> Arc<dyn Probe> {
+    fn hooks(&self) -> Arc<dyn Hooks> {
         self.site.rig.clone()
     }
 

@@ -28,7 +28,7 @@ use self::site::Site;
 use crate::lock;
 use crate::node::State;
 
-/// A year, which no clock overflows on.
+/// Longer delays are cut to a year, so that no clock overflows.
 const LONGEST_DELAY: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// Hosts that can all reach each other. A panic that drops it, or one of them, prints the seed.
@@ -252,9 +252,9 @@ impl Host {
         self.network.0.wake_all();
     }
 
-    /// Ruins each completion queue that a queue pair uses, which raises `CQ_ERR`.
+    /// Fails each completion queue that a queue pair uses, which raises `CQ_ERR`.
     pub fn fail_completion_queues(&self) {
-        self.for_each_id(|state| state.connection.ruin_completion_queue());
+        self.for_each_id(|state| state.connection.fail_completion_queue());
     }
 
     /// Fails its next post with EIO, after the first half of the chain, rounded down.

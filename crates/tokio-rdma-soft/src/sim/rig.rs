@@ -1,4 +1,4 @@
-//! What one host has been told to get wrong, and what it has done.
+//! The faults that a test has set up on one host, and the counts of what that host has done.
 
 use std::sync::{Mutex, Weak};
 use std::time::Duration;
@@ -10,7 +10,7 @@ use tokio_rdma_device::{
 
 use super::fabric::Fabric;
 use super::locked;
-use crate::engine::{Object, Pinned, Probe};
+use crate::engine::{Hooks, Object, Pinned};
 use crate::lock;
 
 /// What a host has done, over all its devices.
@@ -105,7 +105,7 @@ pub(super) struct Rig {
     pub(super) journal: Mutex<Option<Journal>>,
 }
 
-impl Probe for Rig {
+impl Hooks for Rig {
     fn created(&self, object: Object) {
         let mut counters = lock(&self.counters);
         *counters.live.of(object) += 1;

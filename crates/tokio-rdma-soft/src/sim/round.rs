@@ -18,12 +18,12 @@ use crate::wire::{Answer, Frame, Request, Response};
 /// A connection sends no more while this many bytes are on their way.
 const WINDOW: usize = 256 * 1024;
 
-pub(super) struct Link {
+pub(super) struct SimLink {
     pub(super) binding: Option<Binding>,
     /// Known once the request has reached a listener.
     peer: Option<Peer>,
-    /// What it has sent, and is yet to arrive. While the path is cut, this stands for what a card
-    /// would send again.
+    /// The frames that it has sent and that have not arrived. While the path is cut, they stand
+    /// for what a card would retransmit.
     wire: VecDeque<Packet>,
     bytes_on_wire: usize,
     loses_requests: bool,
@@ -41,7 +41,7 @@ struct Packet {
     due: Instant,
 }
 
-impl Link {
+impl SimLink {
     pub(super) fn new(membership: Membership) -> Self {
         Self {
             binding: None,
@@ -122,7 +122,7 @@ impl Link {
 struct Arrival {
     packets: Vec<Packet>,
     at: Arc<Node<Machine>>,
-    /// For the first of a connection.
+    /// The listener that they go to, if they hold a connection's request.
     listener: Option<Arc<Node<Machine>>>,
 }
 

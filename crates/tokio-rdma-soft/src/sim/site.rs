@@ -17,6 +17,7 @@ use crate::node::Node;
 
 const EPHEMERAL_PORTS: RangeInclusive<u16> = 32768..=60999;
 
+/// The state of one host, from its boot to its crash.
 pub(super) struct Site {
     /// Counted from 1, and kept over a restart.
     pub(super) number: u16,

@@ -19,7 +19,7 @@ use tokio_rdma_device::{
 
 use self::reactor::Reactor;
 use self::stream::Stream;
-use crate::engine::{Connection, Device, Execution, Phase, Probe, describe};
+use crate::engine::{Connection, Device, Execution, Hooks, Phase, describe};
 use crate::handles::Id;
 use crate::lock;
 use crate::node::{Carrier, Node, State};
@@ -57,7 +57,7 @@ impl Provider for TcpProvider {
                            thread behind: make a new endpoint in the child";
             return Pending::ready(Err(Error::new(ErrorKind::Other, message)));
         }
-        let id = Id::adopt(self.0.node(Connection::default(), Link::default()));
+        let id = Id::adopt(self.0.node(Connection::default(), TcpLink::default()));
         id.set_sink(sink);
         Pending::ready(Ok(id))
     }
@@ -88,9 +88,9 @@ struct Inbox {
 }
 
 #[derive(Default)]
-struct Link {
+struct TcpLink {
     socket: Socket,
-    /// Whether the reactor has taken the socket on.
+    /// Whether the reactor has registered the socket.
     watched: bool,
 }
 
@@ -111,7 +111,7 @@ enum Socket {
     },
 }
 
-impl Link {
+impl TcpLink {
     fn source(&mut self) -> Option<&mut dyn mio::event::Source> {
         match &mut self.socket {
             Socket::None | Socket::Bound(_) => None,
@@ -154,17 +154,17 @@ impl Tcp {
         self.process != process::id()
     }
 
-    fn node(self: &Arc<Self>, connection: Connection, link: Link) -> Arc<Node<Self>> {
+    fn node(self: &Arc<Self>, connection: Connection, link: TcpLink) -> Arc<Node<Self>> {
         let serial = self.serials.fetch_add(1, Ordering::Relaxed);
         Node::new(Arc::clone(self), serial, connection, link)
     }
 }
 
 impl Carrier for Tcp {
-    type Link = Link;
+    type Link = TcpLink;
 
-    fn probe(&self) -> Arc<dyn Probe> {
-        Arc::clone(&self.device.probe)
+    fn hooks(&self) -> Arc<dyn Hooks> {
+        Arc::clone(&self.device.hooks)
     }
 
     fn bind(node: &Arc<Node<Self>>, state: &mut State<Self>, addr: SocketAddr) -> Result<()> {

@@ -1,4 +1,4 @@
-//! The device's thread, which gives connections their rounds.
+//! The device's thread, which serves each connection that is ready.
 
 use std::collections::{BTreeMap, HashMap};
 use std::panic::{self, AssertUnwindSafe};
@@ -11,7 +11,7 @@ use mio::event::Event;
 use mio::{Events, Interest, Poll, Token};
 
 use super::stream::{End, Stream};
-use super::{Link, Socket, Tcp, socket};
+use super::{Socket, Tcp, TcpLink, socket};
 use crate::engine::{Connection, Phase};
 use crate::lock;
 use crate::node::{Node, State};
@@ -25,7 +25,7 @@ const READ_LIMIT: usize = 256 * 1024;
 const ACCEPT_LIMIT: usize = 64;
 /// The most accepted streams whose request has yet to come.
 const HALF_OPEN_LIMIT: usize = 256;
-/// How long such a stream keeps its place when they are all taken.
+/// How long such a stream is kept, at that limit, before a newer one may replace it.
 const HALF_OPEN_GRACE: Duration = Duration::from_millis(500);
 /// How long a listener that cannot accept waits before it tries again.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
@@ -184,12 +184,12 @@ impl Reactor {
         }
     }
 
-    /// Takes on a socket that is new.
-    fn watch(&mut self, node: &Arc<Node<Tcp>>, link: &mut Link) -> Result<(), End> {
+    /// Registers a new socket with the poller.
+    fn watch(&mut self, node: &Arc<Node<Tcp>>, link: &mut TcpLink) -> Result<(), End> {
         if link.watched || link.source().is_none() {
             return Ok(());
         }
-        // A listener was registered by the call that made it, whose caller hears of a failure.
+        // A listener is registered by `listen` itself, so that its caller gets any error.
         if let Socket::Stream { stream, .. } = &mut link.socket {
             let interest = Interest::READABLE | Interest::WRITABLE;
             if let Err(os) = self
@@ -221,7 +221,7 @@ impl Reactor {
                     let connection =
                         Connection::incoming(Arc::clone(&self.tcp.device), local, peer);
                     let (stream, origin) = (Stream::accepted(socket), Arc::downgrade(node));
-                    let link = Link {
+                    let link = TcpLink {
                         socket: Socket::Stream { stream, origin },
                         watched: false,
                     };
@@ -265,7 +265,7 @@ impl Reactor {
 struct Pause;
 
 fn accept_one(
-    link: &mut Link,
+    link: &mut TcpLink,
 ) -> Result<Option<(mio::net::TcpStream, std::net::SocketAddr)>, Pause> {
     let Socket::Listener { listener, failing } = &mut link.socket else {
         return Ok(None);

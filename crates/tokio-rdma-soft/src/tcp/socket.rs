@@ -13,7 +13,7 @@ fn new(addr: SocketAddr) -> io::Result<Socket> {
     Ok(socket)
 }
 
-/// Gives the address too, with the port that the system chose.
+/// Binds a socket, and gives its address too, with the port that the system chose.
 pub(super) fn bind(addr: SocketAddr) -> io::Result<(Socket, SocketAddr)> {
     let socket = new(addr)?;
     // On Windows this would let another socket take the port while it is in use.
@@ -29,8 +29,8 @@ pub(super) fn listen(socket: Socket) -> io::Result<TcpListener> {
     Ok(TcpListener::from_std(socket.into()))
 }
 
-/// Starts to connect. A failure that is the network's comes back beside the socket, to be reported
-/// as an event like one that takes longer.
+/// Starts to connect. If the network refuses at once, that error is returned with the socket, so
+/// that it becomes an event just as a later refusal would.
 pub(super) fn connect(
     bound: Option<Socket>,
     destination: SocketAddr,

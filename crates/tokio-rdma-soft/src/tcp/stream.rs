@@ -14,7 +14,7 @@ use crate::wire::{self, Decoder, Violation};
 /// Frames are gathered for one write until there are this many bytes.
 const BATCH: usize = 128 * 1024;
 
-/// Whether a short read proves that the socket is empty, which saves the read that says so.
+/// Whether a short read proves that the socket is empty, which saves a read that would block.
 const SHORT_READ_DRAINS: bool = cfg!(any(target_os = "linux", target_os = "macos"));
 
 /// Why a stream is over.
@@ -125,7 +125,7 @@ impl Stream {
         self.writable |= event.is_writable() || self.hung_up;
     }
 
-    /// One read and one write. Says whether there is more to do at once.
+    /// Reads once and writes once, and says whether there is more to do at once.
     pub(super) fn round(
         &mut self,
         connection: &mut Connection,
@@ -204,12 +204,12 @@ impl Stream {
             .map_err(End::Violation)?;
         self.frame_due = (self.decoder.is_mid_frame()).then(|| {
             self.frame_due
-                .unwrap_or_else(|| now + connection.patience())
+                .unwrap_or_else(|| now + connection.stall_limit())
         });
         Ok(())
     }
 
-    /// One write. Says whether there is more to do at once.
+    /// Writes once, and says whether there is more to do at once.
     pub(super) fn flush(&mut self, connection: &mut Connection) -> bool {
         if !self.connected || self.shut_down {
             return false;
@@ -242,7 +242,7 @@ impl Stream {
                 self.writable = false;
                 false
             }
-            // The peer's last answers may be unread still, so it is for reading to find the end.
+            // The peer's last answers may still be unread, so the next read reports the end.
             Err(_) => {
                 (self.writable, self.readable, self.hung_up) = (false, true, true);
                 true

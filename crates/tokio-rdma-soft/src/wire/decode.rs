@@ -1,4 +1,4 @@
-//! Turns bytes from a stranger into frames.
+//! Turns untrusted bytes into frames.
 
 use std::mem;
 use std::ops::RangeInclusive;
@@ -6,8 +6,8 @@ use std::ops::RangeInclusive;
 use tokio_rdma_device::{Depths, Opcode, Remote, Status};
 
 use super::{
-    Answer, Control, Frame, HEADER_LEN, IMMEDIATE, MAGIC, MAX_BODY, MAX_PIECE, PREAMBLE_LEN,
-    Request, Response, Terms, VERSION, Violation, kind,
+    Answer, ConnParam, Control, Frame, HEADER_LEN, IMMEDIATE, MAGIC, MAX_BODY, MAX_PIECE,
+    PREAMBLE_LEN, Request, Response, VERSION, Violation, kind,
 };
 
 /// Splits a stream into frames. It keeps only bytes that have arrived, and less than one frame.
@@ -52,7 +52,8 @@ impl Decoder {
         Ok(())
     }
 
-    /// The length of what starts with `bytes`, as far as they tell. Refuses it as early as can be.
+    /// The length of the preamble or frame that starts with `bytes`, as far as they show it. A
+    /// malformed start is refused at once.
     fn measure(&self, bytes: &[u8]) -> Result<usize, Violation> {
         if !self.greeted {
             let matches = bytes.iter().zip(&MAGIC).all(|(got, wanted)| got == wanted);
@@ -136,8 +137,8 @@ impl<'a> Fields<'a> {
         })
     }
 
-    fn terms(&mut self) -> Option<Terms> {
-        Some(Terms {
+    fn terms(&mut self) -> Option<ConnParam> {
+        Some(ConnParam {
             depths: Depths {
                 initiator_depth: self.u8(0..=254)?,
                 responder_resources: self.u8(0..=254)?,

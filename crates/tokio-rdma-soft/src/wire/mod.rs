@@ -14,7 +14,7 @@ const HEADER_LEN: usize = 4;
 
 /// The most payload in one frame.
 pub(crate) const MAX_PIECE: usize = 32 * 1024;
-/// A full piece behind the fields of a WRITE with immediate data.
+/// The longest frame body: a full piece behind the fields of a WRITE with immediate data.
 const MAX_BODY: usize = MAX_PIECE + 28;
 
 /// The header flag of a SEND or WRITE that carries immediate data.
@@ -53,15 +53,15 @@ pub(crate) enum Frame<'a> {
     Response(Response<'a>),
 }
 
-/// Between connection managers.
+/// A message between connection managers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Control<'a> {
     Connect {
-        terms: Terms,
+        terms: ConnParam,
         data: &'a [u8],
     },
     Accept {
-        terms: Terms,
+        terms: ConnParam,
         data: &'a [u8],
     },
     Reject {
@@ -69,23 +69,23 @@ pub(crate) enum Control<'a> {
         data: &'a [u8],
     },
     Ready,
-    /// Both the request and its answer.
+    /// Either the request to disconnect or its answer.
     Disconnect,
 }
 
 /// What one end says in the handshake, in its own view.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Terms {
+pub(crate) struct ConnParam {
     pub(crate) depths: Depths,
     pub(crate) retry_count: u8,
     pub(crate) rnr_retry_count: u8,
     pub(crate) ack_timeout: u8,
 }
 
-/// From a requester.
+/// A frame that a requester sends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Request<'a> {
-    /// Request number `seq`, of `len` bytes in all, with the first of them.
+    /// The start of request number `seq`, which has `len` bytes in all.
     Start {
         seq: u64,
         opcode: Opcode,
@@ -96,7 +96,7 @@ pub(crate) enum Request<'a> {
     More { data: &'a [u8] },
 }
 
-/// From a responder. Each also says that all requests before `seq` have succeeded.
+/// A frame that a responder sends. Each also says that all requests before `seq` have succeeded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Response<'a> {
     pub(crate) seq: u64,
@@ -105,11 +105,11 @@ pub(crate) struct Response<'a> {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Answer<'a> {
-    /// Nothing more than that.
+    /// An acknowledgement with no data.
     Ack,
     /// The next bytes of a READ.
     Data(&'a [u8]),
-    /// What an atomic found.
+    /// The prior value of an atomic's word.
     Prior(u64),
     /// No receive was posted: send it again after this `min_rnr_timer` code.
     NotReady(u8),
@@ -181,7 +181,7 @@ impl Frame<'_> {
 
 impl Control<'_> {
     fn encode(&self, out: &mut Vec<u8>) -> u8 {
-        let mut greet = |terms: Terms, data: &[u8], kind| {
+        let mut greet = |terms: ConnParam, data: &[u8], kind| {
             out.extend([
                 terms.depths.initiator_depth,
                 terms.depths.responder_resources,

@@ -33,7 +33,7 @@ prop_compose! {
     ) -> Frame<'static> {
         let (data, remote) = (&PAYLOAD[..len], Remote { addr, rkey });
         let total = rkey.max(len as u32);
-        let terms = Terms {
+        let terms = ConnParam {
             depths: Depths { initiator_depth: small % 255, responder_resources: small / 2 },
             retry_count: small % 8,
             rnr_retry_count: small / 32,

@@ -79,7 +79,7 @@ impl Options {
 
     /// Whether adds to one word that wait together leave as one request. The default is true.
     ///
-    /// Each caller still gets a prior value of its own, and a lone add never waits for company.
+    /// Each caller still gets a prior value of its own, and a lone add never waits for another.
     pub fn combine(mut self, combine: bool) -> Self {
         self.link.combine = combine;
         self
@@ -165,7 +165,7 @@ impl Options {
     /// How long the connection may be idle before an empty WRITE tests the peer, whose device
     /// answers by itself. The default is 2 s. With `None`, only operations find a dead peer.
     ///
-    /// On iWARP, where the connecting end has to speak first, only that end sends them.
+    /// On iWARP, where the connecting end has to post first, only that end sends them.
     pub fn keep_alive(mut self, interval: Option<Duration>) -> Self {
         self.link.keep_alive = interval;
         self

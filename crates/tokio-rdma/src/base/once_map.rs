@@ -1,4 +1,4 @@
-//! Objects that a device makes once, however many tasks ask and whichever of them give up.
+//! Objects that a device makes once, however many tasks ask for them and even if some give up.
 
 use std::collections::BTreeMap;
 use std::mem;

@@ -7,7 +7,7 @@ use std::task::{Context, Poll};
 use futures::channel::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use futures::{Stream, StreamExt};
 
-use super::route::Route;
+use super::router::EventRouter;
 use super::{Event, Id};
 use crate::api::endpoint::Endpoint;
 use crate::base::error::{Error, Result};
@@ -46,12 +46,12 @@ impl EventChannel {
 
     /// Like [`create_id`](Self::create_id), without borrowing the channel.
     pub(in crate::api) fn new_id(&self) -> impl Future<Output = Result<Id>> + use<> {
-        let route = Route::new(self.endpoint.clone(), Some(self.sender.clone()));
-        let creating = self.endpoint.0.devices.provider.create_id(route.sink());
+        let router = EventRouter::new(self.endpoint.clone(), Some(self.sender.clone()));
+        let creating = self.endpoint.0.devices.provider.create_id(router.sink());
         async {
             Ok(Id::new(
                 creating.await.map_err(Error::from_device)?,
-                route,
+                router,
                 None,
             ))
         }

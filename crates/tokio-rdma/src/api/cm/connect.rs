@@ -1,4 +1,4 @@
-//! The active side's way from a name to a connection.
+//! The active side: tries the addresses of a name until one connects.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -115,7 +115,7 @@ impl Attempt {
                 other => other.error().cloned().map_or(Ok(()), Err)?,
             }
         }
-        id.route().leave_channel();
+        id.router().leave_channel();
         *self.waiting_for.lock() = Some("the local device to set the connection up");
         id.connect(options).await?;
         *self.waiting_for.lock() = Some(

@@ -8,7 +8,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio_rdma_device::{CmId, Greeting, Pending, Transport};
 
 use super::IdKey;
-use super::route::Route;
+use super::router::EventRouter;
 use crate::api::connection::Connection;
 use crate::api::device::Device;
 use crate::api::options::Options;
@@ -32,7 +32,7 @@ struct Parts {
     /// Declared before `raw`, so that the queue pair is destroyed before the id.
     handshake: Option<Connecting>,
     raw: Arc<dyn CmId>,
-    route: Arc<Route>,
+    router: Arc<EventRouter>,
     incoming: Option<Incoming>,
     /// `connect` or `accept` has been called.
     has_begun: bool,
@@ -50,7 +50,7 @@ struct Connecting {
 #[derive(Debug)]
 pub(in crate::api) struct Incoming {
     pub(in crate::api) greeting: Greeting,
-    /// Its place among the endpoint's pending requests.
+    /// Counts it against the endpoint's limit of pending requests.
     pub(in crate::api) permit: Option<OwnedSemaphorePermit>,
 }
 
@@ -61,25 +61,25 @@ async fn done(step: Pending<()>) -> Result<()> {
 impl Id {
     pub(in crate::api) fn new(
         raw: Arc<dyn CmId>,
-        route: Arc<Route>,
+        router: Arc<EventRouter>,
         incoming: Option<Incoming>,
     ) -> Self {
         Self(Box::new(Parts {
             handshake: None,
             raw,
-            route,
+            router,
             incoming,
             has_begun: false,
         }))
     }
 
-    pub(in crate::api) fn route(&self) -> &Route {
-        &self.0.route
+    pub(in crate::api) fn router(&self) -> &EventRouter {
+        &self.0.router
     }
 
     /// Its name in events.
     pub fn key(&self) -> IdKey {
-        self.0.route.key
+        self.0.router.key
     }
 
     /// Its own address, once it is bound or resolved.
@@ -120,10 +120,10 @@ impl Id {
         if addr.ip().to_canonical().is_loopback() {
             let why = "to the kernel's RDMA stack a loopback address means every address, so other \
                        hosts could connect";
-            self.0.route.endpoint.refuse_loopback(addr, why)?;
+            self.0.router.endpoint.refuse_loopback(addr, why)?;
         }
         done(self.0.raw.bind(addr)).await?;
-        let devices = &self.0.route.endpoint.0.devices;
+        let devices = &self.0.router.endpoint.0.devices;
         self.0
             .raw
             .device()
@@ -150,7 +150,7 @@ impl Id {
         let ip = peer.ip().to_canonical();
         if ip.is_loopback() || ip.is_unspecified() {
             let why = "an RDMA device cannot reach a loopback or wildcard address";
-            self.0.route.endpoint.refuse_loopback(peer, why)?;
+            self.0.router.endpoint.refuse_loopback(peer, why)?;
         }
         if let Some(source) = options
             .source
@@ -161,7 +161,7 @@ impl Id {
         }
         let source = match options.source {
             None if self.local_addr().is_none() => {
-                self.0.route.endpoint.0.devices.source_for(peer)?
+                self.0.router.endpoint.0.devices.source_for(peer)?
             }
             source => source,
         };
@@ -213,7 +213,7 @@ impl Id {
     async fn begin_handshake(&mut self, options: &Options) -> Result<()> {
         let Parts {
             raw,
-            route,
+            router,
             incoming,
             handshake,
             has_begun,
@@ -223,21 +223,21 @@ impl Id {
                 "an id makes one handshake: take a new id",
             ));
         }
-        let runtime = route.endpoint.runtime()?;
+        let runtime = router.endpoint.runtime()?;
         *has_begun = true;
         // Events are collected from here on, so that none is missed while the proof runs.
-        let signals = route.signals();
+        let signals = router.signals();
         let mut failed_proof = None;
         if let Some(device) = raw.device() {
-            route.endpoint.0.devices.require_allowed(&*device)?;
+            router.endpoint.0.devices.require_allowed(&*device)?;
             let patience = options.connect_timeout.min(options.accept_timeout) / 2;
-            failed_proof = proof::check(&route.endpoint, &runtime, &device, patience)
+            failed_proof = proof::check(&router.endpoint, &runtime, &device, patience)
                 .await
                 .err();
         }
         let request = incoming.as_ref().map(|incoming| &incoming.greeting);
         let begun = Handshake::begin(
-            &route.endpoint.0.links,
+            &router.endpoint.0.links,
             raw,
             signals,
             &options.link,
@@ -285,7 +285,11 @@ impl Id {
             handshake,
             runtime,
             failed_proof,
-        } = self.0.handshake.take().expect("it was there a moment ago");
+        } = self
+            .0
+            .handshake
+            .take()
+            .expect("the handshake was checked above");
         if let Some(incoming) = &mut self.0.incoming {
             incoming.permit = None;
         }
@@ -301,7 +305,7 @@ impl Id {
     ///
     /// See [cancel safety](Self#cancel-safety).
     pub async fn disconnect(&self) -> Result<()> {
-        self.0.route.end_locally();
+        self.0.router.end_locally();
         done(self.0.raw.disconnect()).await
     }
 }

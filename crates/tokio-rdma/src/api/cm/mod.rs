@@ -36,7 +36,7 @@ mod connect;
 mod event;
 mod id;
 mod resolve;
-mod route;
+mod router;
 
 pub use channel::EventChannel;
 pub(crate) use connect::connect;

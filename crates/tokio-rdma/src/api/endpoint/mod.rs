@@ -1,4 +1,4 @@
-//! Where everything starts.
+//! The endpoint, from which connections, listeners and shared regions are made.
 
 mod builder;
 mod devices;
@@ -30,7 +30,7 @@ use crate::link::{LinkContext, Quota};
 use crate::memory::{Access, Buffer, BufferError, Domain, Pools, RegisteredMemory};
 use crate::queue::{Polling, Shards};
 
-/// This process's place on a fabric: it connects, listens, and shares memory.
+/// A process's access to a fabric: it connects, listens, and shares memory.
 ///
 /// Clones are the same endpoint. Its connections and listeners outlive it. Each connection is
 /// driven by the Tokio runtime on which it was made, or by the one that [`Builder::runtime`] names.

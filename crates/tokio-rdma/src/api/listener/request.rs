@@ -25,7 +25,7 @@ pub struct Request {
 impl Request {
     /// Gives `None`, which rejects the request, if its device has been removed since it arrived.
     pub(super) fn new(id: Id) -> Option<Self> {
-        id.route().leave_channel();
+        id.router().leave_channel();
         let device = id.device().filter(|device| !device.0.is_removed())?;
         Some(Self { id, device })
     }
@@ -62,7 +62,7 @@ impl Request {
     ///
     /// On iWARP the connecting end has to post first, so wait for its first message.
     pub fn accept(self) -> Accept {
-        let options = self.id.route().endpoint.options();
+        let options = self.id.router().endpoint.options();
         Accept {
             request: self,
             options,
@@ -90,7 +90,7 @@ impl Request {
     }
 
     async fn handshake(&mut self, options: &Options) -> Result<Connection> {
-        let runtime = self.id.route().endpoint.runtime()?;
+        let runtime = self.id.router().endpoint.runtime()?;
         let handshake = runtime.enter(async {
             self.id.accept(options).await?;
             self.id.established().await

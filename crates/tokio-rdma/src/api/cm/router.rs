@@ -1,4 +1,4 @@
-//! Where the events of one id go: to its channel, and to its connection once it has one.
+//! Passes the events of one id to its channel, and to its connection once it has one.
 //!
 //! This runs on whichever thread the device reports from, so it needs no runtime.
 
@@ -16,7 +16,7 @@ use crate::base::mutex::Mutex;
 use crate::link::{Ending, Signals};
 
 #[derive(Debug)]
-pub(in crate::api) struct Route {
+pub(in crate::api) struct EventRouter {
     pub(in crate::api) key: IdKey,
     pub(in crate::api) endpoint: Endpoint,
     targets: Mutex<Targets>,
@@ -29,7 +29,7 @@ struct Targets {
     ended: Option<oneshot::Sender<Ending>>,
 }
 
-impl Route {
+impl EventRouter {
     pub(in crate::api) fn new(
         endpoint: Endpoint,
         channel: Option<UnboundedSender<Event>>,
@@ -46,8 +46,8 @@ impl Route {
     }
 
     pub(in crate::api) fn sink(self: &Arc<Self>) -> EventSink {
-        let route = Arc::clone(self);
-        Arc::new(move |event| route.deliver(event))
+        let router = Arc::clone(self);
+        Arc::new(move |event| router.deliver(event))
     }
 
     /// Stops reporting to the channel.
@@ -134,7 +134,7 @@ impl Route {
         }
     }
 
-    /// Makes an id of a request, or rejects it at once if the endpoint is at a limit.
+    /// Gives a request its [`Id`], or rejects it at once if the endpoint is at a limit.
     fn admit(
         &self,
         raw: Arc<dyn CmId>,
@@ -149,11 +149,11 @@ impl Route {
             .and_then(|_room| limits.pending_requests.take())
         {
             Ok(permit) => {
-                let route = Self::new(self.endpoint.clone(), Some(channel.clone()));
-                raw.set_sink(route.sink());
+                let router = Self::new(self.endpoint.clone(), Some(channel.clone()));
+                raw.set_sink(router.sink());
                 Some(Id::new(
                     raw,
-                    route,
+                    router,
                     Some(Incoming {
                         greeting,
                         permit: Some(permit),

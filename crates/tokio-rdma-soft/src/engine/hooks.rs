@@ -1,4 +1,4 @@
-//! Where the test kit watches the engine and makes it misbehave.
+//! The hooks through which the test kit watches the engine and injects faults.
 
 use std::fmt::Debug;
 use std::io;
@@ -7,7 +7,7 @@ use std::sync::Arc;
 use tokio_rdma_device::{Access, Depths, QueueSizes, Remote, Result, SendRequest, Status};
 
 /// The defaults leave the engine alone.
-pub(crate) trait Probe: Debug + Send + Sync {
+pub(crate) trait Hooks: Debug + Send + Sync {
     fn created(&self, _object: Object) {}
 
     fn released(&self, _object: Object) {}
@@ -56,7 +56,7 @@ pub(crate) trait Probe: Debug + Send + Sync {
     }
 }
 
-impl Probe for () {}
+impl Hooks for () {}
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Object {
@@ -81,39 +81,39 @@ pub(crate) enum Pinned {
 
 /// Counts an object as alive, and its memory as locked, until it is dropped.
 #[derive(Debug)]
-pub(crate) struct Live {
-    probe: Arc<dyn Probe>,
+pub(crate) struct Counted {
+    hooks: Arc<dyn Hooks>,
     object: Object,
     pinned_bytes: usize,
 }
 
-impl Live {
-    pub(crate) fn new(probe: &Arc<dyn Probe>, object: Object) -> Self {
-        probe.created(object);
+impl Counted {
+    pub(crate) fn new(hooks: &Arc<dyn Hooks>, object: Object) -> Self {
+        hooks.created(object);
         Self {
-            probe: Arc::clone(probe),
+            hooks: Arc::clone(hooks),
             object,
             pinned_bytes: 0,
         }
     }
 
     /// Fails if the host may lock no more memory.
-    pub(crate) fn pinned(probe: &Arc<dyn Probe>, pinned: Pinned) -> Result<Self> {
-        let bytes = probe.pin(pinned)?;
+    pub(crate) fn pinned(hooks: &Arc<dyn Hooks>, pinned: Pinned) -> Result<Self> {
+        let bytes = hooks.pin(pinned)?;
         let object = match pinned {
             Pinned::Registration { .. } => Object::Registration,
             Pinned::CompletionQueue { .. } => Object::CompletionQueue,
             Pinned::QueuePair(_) => Object::QueuePair,
         };
-        let mut live = Self::new(probe, object);
+        let mut live = Self::new(hooks, object);
         live.pinned_bytes = bytes;
         Ok(live)
     }
 }
 
-impl Drop for Live {
+impl Drop for Counted {
     fn drop(&mut self) {
-        self.probe.unpin(self.pinned_bytes);
-        self.probe.released(self.object);
+        self.hooks.unpin(self.pinned_bytes);
+        self.hooks.released(self.object);
     }
 }
