@@ -1,6 +1,8 @@
 //! What needs a second process, which is this test binary running one test.
 
 use std::fs;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Arc;
 use std::time::Duration;
 
 use test_support::device::*;
@@ -90,4 +92,36 @@ fn a_panic_prints_the_seed_once() {
     };
     let stderr = Process::run(child).stderr;
     assert_eq!(stderr.matches("Network::new(4711)").count(), 1, "{stderr}");
+}
+
+#[test]
+#[expect(unsafe_code, reason = "it forks")]
+fn the_child_of_a_fork_gets_a_device_of_its_own() {
+    // A fork copies only one thread, so this runs without the other tests.
+    if let Some(child) = rerun(&[]) {
+        return Process::run(child).assert_test_passed();
+    }
+    let inherited = tokio_rdma_soft::open().unwrap();
+    let in_child = async {
+        let refused = inherited.create_id(Arc::new(drop)).await.unwrap_err();
+        assert!(refused.message.contains("fork"), "{refused}");
+        let rig = over_tcp();
+        let (mut listener, addr) = rig.listen().await;
+        rig.connect_to(&mut listener, addr).await;
+    };
+    let mut status = -1;
+    // SAFETY: the only other threads are waiting, with no lock held, and `status` is writable.
+    unsafe {
+        match libc::fork() {
+            0 => {
+                let runtime = tokio::runtime::Builder::new_current_thread()
+                    .enable_all()
+                    .build();
+                let run = AssertUnwindSafe(|| runtime.unwrap().block_on(in_child));
+                libc::_exit(panic::catch_unwind(run).is_err().into())
+            }
+            child => libc::waitpid(child, &mut status, 0),
+        };
+    }
+    assert_eq!(status, 0);
 }

@@ -3,7 +3,7 @@
 use futures::future::try_join_all;
 use tokio::time::{Instant, sleep};
 use tokio_rdma::testing::Profile;
-use tokio_rdma::{Access, Outcome, Result};
+use tokio_rdma::{Access, Options, Outcome, Result};
 use tokio_rdma_device::{AtomicCap, DeviceInfo, Opcode};
 use tokio_rdma_soft::sim;
 
@@ -131,4 +131,19 @@ fn an_iwarp_card_has_the_atomics_that_it_claims_only_if_they_work() {
             Ok(())
         });
     }
+}
+
+#[test]
+fn an_iwarp_card_that_has_immediate_data_may_send_it() {
+    let erdma = sim::Profile {
+        adjust: |_, device| device.iwarp_has_immediate = true,
+        ..sim::Profile::iwarp()
+    };
+    simulate_with(0..1, [erdma.clone().into(), erdma.into()], async |world| {
+        let receiving = Options::new().receive_pool(1, 8);
+        let Pair { client, server, .. } = world.pair_with(Options::new(), receiving).await?;
+        client.send_with_immediate(client.buffer(8)?, 7).await?;
+        assert_eq!(server.recv().await?.immediate(), Some(7));
+        Ok(())
+    });
 }

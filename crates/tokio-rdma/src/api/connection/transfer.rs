@@ -36,7 +36,7 @@ impl Connection {
             Opcode::Send { immediate: Some(_) }
             | Opcode::Write {
                 immediate: Some(_), ..
-            } if is_iwarp => {
+            } if is_iwarp && !link.pd.device().iwarp_has_immediate => {
                 let message = "iWARP has no immediate data: put it into a message";
                 return Err(Error::new(ErrorKind::Unsupported, message));
             }
