@@ -3,6 +3,9 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+#[path = "../common/polling.rs"]
+#[allow(dead_code, reason = "this suite needs only `block_on`")]
+mod polling;
 mod support;
 
 mod addresses;

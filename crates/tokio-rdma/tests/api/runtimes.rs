@@ -2,9 +2,7 @@
 //! have gone.
 
 use std::pin::pin;
-use std::sync::Arc;
-use std::task::{Context, Poll, Wake, Waker};
-use std::thread::{self, Thread};
+use std::thread;
 use std::time::Duration;
 
 use futures::future::try_join;
@@ -13,25 +11,8 @@ use tokio::runtime::{self, Runtime};
 use tokio_rdma::cm::{EventChannel, EventKind};
 use tokio_rdma::{Access, Endpoint, Fabric, Options, Result};
 
+use crate::polling::block_on;
 use crate::support::*;
-
-/// An executor that knows nothing of Tokio.
-fn block_on<F: IntoFuture>(future: F) -> F::Output {
-    struct Unpark(Thread);
-    impl Wake for Unpark {
-        fn wake(self: Arc<Self>) {
-            self.0.unpark();
-        }
-    }
-    let waker = Waker::from(Arc::new(Unpark(thread::current())));
-    let mut future = pin!(future.into_future());
-    loop {
-        match future.as_mut().poll(&mut Context::from_waker(&waker)) {
-            Poll::Ready(output) => return output,
-            Poll::Pending => thread::park(),
-        }
-    }
-}
 
 fn endpoint_on(runtime: &Runtime) -> Endpoint {
     builder().runtime(runtime.handle().clone()).build().unwrap()

@@ -216,10 +216,10 @@ fn once_the_batch_that_blocks_the_line_is_withdrawn_what_fits_is_posted() {
         // The server posts no receive, so this keeps one of the two slots.
         let _stalled = start(client.send_slice(b"x")).await;
         let blocking = start(client.batch().load(&word).load(&word).run()).await;
+        let _behind = start(word.load()).await;
         settle().await;
         let before = client.stats().requests;
         drop(blocking);
-        let _load = start(word.load()).await;
         settle().await;
         assert_eq!(client.stats().requests, before + 1);
         Ok(())
