@@ -9,7 +9,7 @@ pub struct Behaviour {
     pub polling_frees_slots: bool,
     /// A misaligned atomic reaches the responder and ends the connection, rather than the post.
     pub posts_misaligned_atomics: bool,
-    /// A responder that refuses a request learns of it through an async event.
+    /// A responder that refuses a request always learns of it through an async event.
     pub responder_events: bool,
     /// What the sender and the receiver see when a SEND is larger than its receive.
     pub oversized_send: (Status, Status),

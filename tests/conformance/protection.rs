@@ -54,7 +54,10 @@ async fn assert_refused(rig: &Rig, pair: Pair, (kind, _): Kind, at: Remote, stat
         );
     } else {
         let event = server.id.event_within(QUIET).await;
-        assert!(event.is_none(), "{event:?}");
+        // Soft-RoCE reports an access error in Linux 7.3, and did not in 6.12.
+        let reported = status == Status::REM_ACCESS_ERR
+            && matches!(event, Some(CmEvent::Async(AsyncEvent::QP_ACCESS_ERR)));
+        assert!(event.is_none() || reported, "{event:?}");
     }
     assert_eq!(server.run(probe).await, Status::WR_FLUSH_ERR);
 }

@@ -20,12 +20,16 @@ const GUEST_SUITE: &str = "guest";
 const GUEST_FEATURE: &str = "interop/guest";
 /// The other suite that runs the examples.
 const EXAMPLES_SUITE: &str = "programs";
+/// The suite that also runs on the model card.
+const MODEL_CARD_SUITE: &str = "concurrency";
+/// The tests of the suite `api` that apply to iWARP, which has no atomics and no immediate data.
+const IWARP_TESTS: &str = "--include-ignored iwarp::";
 /// For the C peers, and the programs of rdma-core that we talk to.
 const GUEST_SUITE_PACKAGES: &[&str] = &["gcc", "libc6-dev", "librdmacm-dev", "rdmacm-utils"];
 
 /// Runs every test: on the software device, and on a card or on Soft-RoCE in a guest
 ///
-/// It installs the Debian packages that are missing. With no part named, all three run.
+/// It installs the Debian packages that are missing. With no part named, all of them run.
 /// For example: cargo xtask test --suite api fetch_add -- --nocapture
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -35,6 +39,9 @@ pub struct Args {
     /// The FFI layouts against those of rdma-sys, which needs libclang 14
     #[arg(long)]
     layout: bool,
+    /// The suite `concurrency` on the model card, where callers post and poll as they do on a card
+    #[arg(long)]
+    model_card: bool,
     /// The suites that take TOKIO_RDMA_FABRIC=verbs: on a card if there is one, else in the guest.
     /// The suite `guest` changes the network, so it always runs in the guest
     #[arg(long)]
@@ -61,20 +68,28 @@ impl Args {
             .collect()
     }
 
+    fn has_host_parts(&self) -> bool {
+        self.host || self.layout || self.model_card
+    }
+
     fn has_other_stack(&self) -> bool {
         self.stack != Stack::default()
     }
 }
 
 pub fn main(mut args: Args) -> Result<()> {
+    if args.stack.siw && args.suites.is_empty() && args.test_args().is_empty() {
+        args.suites = vec!["api".into()];
+        args.harness = IWARP_TESTS.split_whitespace().map(String::from).collect();
+    }
     args.device |= !args.suites.is_empty() || args.has_other_stack();
-    if !(args.host || args.layout || args.device) {
+    if !(args.has_host_parts() || args.device) {
         let words = args.test_args().join(" ");
         ensure!(
             words.is_empty(),
             "say where to look for `{words}`: add --host, --device or --suite NAME"
         );
-        (args.host, args.layout, args.device) = (true, true, true);
+        [args.host, args.layout, args.model_card, args.device] = [true; 4];
     }
     let (args, workspace) = (&args, &Workspace::load()?);
     let stage = Stage::new(workspace)?;
@@ -86,11 +101,16 @@ pub fn main(mut args: Args) -> Result<()> {
 
     let on_host = || {
         let host = args.host.then(|| host_tests(workspace, args));
-        Vec::from_iter(host.into_iter().chain(args.layout.then(layout_tests)))
+        let model_card = args.model_card.then(|| model_card_tests(workspace, args));
+        Vec::from_iter(
+            [host, model_card, args.layout.then(layout_tests)]
+                .into_iter()
+                .flatten(),
+        )
     };
     let results = match in_guest {
         None => on_host(),
-        Some(job) if !(args.host || args.layout) => vec![job.run(&mut io::stdout())],
+        Some(job) if !args.has_host_parts() => vec![job.run(&mut io::stdout())],
         // Either leaves the processors idle for much of its time. The guest's output comes last.
         Some(job) => thread::scope(|scope| {
             let guest = scope.spawn(|| {
@@ -130,6 +150,23 @@ fn host_tests(workspace: &Workspace, args: &Args) -> Result<String> {
     let passed = suite::count_passed(test.env_remove("TOKIO_RDMA_FABRIC")).context("host tests")?;
     ensure!(passed > 0, "no host test ran");
     Ok(format!("passed: {passed} host tests"))
+}
+
+fn model_card_tests(workspace: &Workspace, args: &Args) -> Result<String> {
+    process::heading("Tests on the model card");
+    debian::install(&["gcc", "libc6-dev", "librdmacm-dev"])?;
+    let built = cargo::build(
+        workspace
+            .command("build")
+            .args(["--test", MODEL_CARD_SUITE]),
+    )?;
+    let built = built.iter().find(|artifact| artifact.is_suite);
+    let mut test = Command::new(cargo::root().join("benches/model-card/run"));
+    test.arg(&built.context("the suite was not built")?.path)
+        .args(args.test_args());
+    let passed = suite::count_passed(&mut test).context("tests on the model card")?;
+    ensure!(passed > 0, "no test ran on the model card");
+    Ok(format!("passed: {passed} tests on the model card"))
 }
 
 fn layout_tests() -> Result<String> {

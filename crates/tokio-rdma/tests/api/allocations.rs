@@ -12,6 +12,7 @@ async fn assert_settles<F: Future<Output = Result<T>>, T>(what: &str, operation:
     const SHORTEST_RUN: u64 = 300;
     const LONGEST_WARM_UP: u64 = 3000;
     let (mut done, mut warm_up) = (0, 0);
+    let first = allocations();
     while done < SHORTEST_RUN + 3 * warm_up {
         let before = allocations();
         operation().await.unwrap();
@@ -20,7 +21,8 @@ async fn assert_settles<F: Future<Output = Result<T>>, T>(what: &str, operation:
             warm_up = done;
             assert!(
                 done < LONGEST_WARM_UP,
-                "{what} allocates after {done} operations"
+                "{what} allocates after {done} operations, and has {} times",
+                allocations() - first
             );
         }
     }

@@ -7,13 +7,17 @@ use tokio_rdma::{Access, Buffer, Options, Transport};
 use crate::support::*;
 
 #[test]
-#[ignore = "needs an iWARP device"]
+#[ignore = "needs Soft-iWARP"]
 fn atomics_and_immediate_data_are_refused_and_the_connection_goes_on() {
     run(async {
         let pair = pair().await?;
         let (client, remote) = (&pair.client, &pair.remote);
         assert_eq!(client.device().transport(), Transport::Iwarp);
-        assert_fails(endpoint().share(8, Access::ATOMIC), Unsupported, &["iWARP"]);
+        assert_fails(
+            endpoint().share(8, Access::ATOMIC),
+            Unsupported,
+            &["cannot do atomics"],
+        );
         let written = remote.write_with_immediate(0, client.buffer(8)?, 1).await;
         assert_fails(written, Unsupported, &["immediate data"]);
         let sent = client.send_with_immediate(client.buffer(8)?, 1).await;
@@ -24,22 +28,25 @@ fn atomics_and_immediate_data_are_refused_and_the_connection_goes_on() {
 }
 
 #[test]
-#[ignore = "needs an iWARP device"]
+#[ignore = "needs Soft-iWARP"]
 fn private_data_depths_and_refusals_arrive_as_they_were_sent() {
     run(async {
         let endpoint = endpoint();
         let mut listener = listen(&endpoint).await?;
         let with = |len| Options::new().private_data(pattern(1, len));
         let asking = with(3).initiator_depth(8).responder_resources(2);
-        let (client, server) = handshake(&endpoint, &asking, &mut listener, &with(252)).await;
+        let (client, server) = handshake(&endpoint, &asking, &mut listener, &with(251)).await;
         let (client, server) = (client?, server?);
         assert_eq!(server.private_data(), pattern(1, 3));
-        assert_eq!(client.private_data(), pattern(1, 252));
+        assert_eq!(client.private_data(), pattern(1, 251));
         let depths = [client.depths(), server.depths()];
         assert_eq!(depths.map(|depths| depths.initiator_depth()), [8, 2]);
         assert_eq!(depths.map(|depths| depths.responder_resources()), [2, 8]);
 
         let addr = listener.local_addr();
+        // The protocol has room for one more byte, and Soft-iWARP has not.
+        let error = endpoint.connect_with(addr, &with(252)).await.unwrap_err();
+        assert!(error.to_string().contains("the limit is 251"), "{error}");
         assert_fails(endpoint.connect((addr.ip(), 1)).await, NotListening, &[]);
         let rejecting = async { listener.next_request().await?.reject(&b"no"[..]).await };
         let (client, rejected) = tokio::join!(endpoint.connect(addr), rejecting);
@@ -51,7 +58,7 @@ fn private_data_depths_and_refusals_arrive_as_they_were_sent() {
 }
 
 #[test]
-#[ignore = "needs an iWARP device"]
+#[ignore = "needs Soft-iWARP"]
 fn reads_reach_any_buffer_and_see_the_writes_before_them() {
     run(async {
         const LEN: usize = 300_000;
@@ -79,7 +86,7 @@ fn reads_reach_any_buffer_and_see_the_writes_before_them() {
 }
 
 #[test]
-#[ignore = "needs an iWARP device"]
+#[ignore = "needs Soft-iWARP"]
 fn keep_alives_keep_a_connection_whatever_was_posted_before() {
     run(async {
         let asking = Options::new().keep_alive(Some(Duration::from_millis(100)));

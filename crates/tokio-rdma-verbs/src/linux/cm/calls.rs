@@ -42,12 +42,14 @@ impl Entry {
 
     /// `rdma_connect` or `rdma_accept`, which take the same arguments.
     fn handshake(&mut self, attempt: Attempt, params: &ConnectParams) -> Result<()> {
-        let info = &self.require_context(attempt)?.device.info;
+        let device = &self.require_context(attempt)?.device;
+        let info = &device.info;
         let limits = info.transport.private_data_limits();
         let (call, limit) = match attempt {
             Attempt::Accept => (api().rdma_accept, limits.accept),
             _ => (api().rdma_connect, limits.connect),
         };
+        let limit = limit.min(device.quirks.most_private_data);
         if self.queue_pair.is_none() {
             return Err(attempt.refused("the id has no queue pair: create one first"));
         }
@@ -236,16 +238,10 @@ impl CmId for Id {
 
     fn reject(&self, data: Vec<u8>) -> Pending<()> {
         self.call(move |entry| {
-            let transport = entry
-                .require_context(Attempt::Reject)?
-                .device
-                .info
-                .transport;
-            let len = private_data_len(
-                Attempt::Reject,
-                &data,
-                transport.private_data_limits().reject,
-            )?;
+            let device = &entry.require_context(Attempt::Reject)?.device;
+            let limit = device.info.transport.private_data_limits().reject;
+            let limit = limit.min(device.quirks.most_private_data);
+            let len = private_data_len(Attempt::Reject, &data, limit)?;
             // SAFETY: the id is alive, and the data outlives the call.
             let status = unsafe { (api().rdma_reject)(entry.raw.get(), data.as_ptr().cast(), len) };
             sys::check(status).map_err(|os| Attempt::Reject.failed(os))

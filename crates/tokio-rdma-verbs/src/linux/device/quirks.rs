@@ -24,6 +24,9 @@ pub struct Quirks {
     pub cannot_listen_on_ipv6: bool,
     /// siw takes the first segment of a READ even if there is none, and finds that of an older request.
     pub reads_need_a_segment: bool,
+    /// siw adds MPA's four bytes to the length of private data in eight bits. With 252 bytes the sum
+    /// wraps, and the handshake breaks off. Other devices have only their transport's limit.
+    pub most_private_data: usize,
     /// mlx5 leaves room for memory windows in every send slot, unless it is told which operations
     /// will be posted. That doubles the locked memory of a send queue.
     pub pads_send_slots: bool,
@@ -38,6 +41,11 @@ impl Quirks {
             omits_reply_depths: iwarp_of(ALIBABA),
             cannot_listen_on_ipv6: iwarp_of(ALIBABA),
             reads_need_a_segment: vendor == SOFT_IWARP,
+            most_private_data: if vendor == SOFT_IWARP {
+                251
+            } else {
+                usize::MAX
+            },
             pads_send_slots: vendor == MELLANOX,
         }
     }
