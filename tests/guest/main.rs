@@ -2,6 +2,7 @@
 //!
 //! Run them with `cargo xtask test --suite guest`.
 
+mod bursts;
 mod cards;
 mod counting;
 mod doctor;

@@ -9,6 +9,7 @@ mod history;
 mod polling;
 mod support;
 
+mod bursts;
 mod callers;
 mod cards;
 mod deadlines;
@@ -22,5 +23,6 @@ mod ordering;
 mod posting;
 mod profiles;
 mod protection;
+mod send_order;
 mod updates;
 mod waking;
