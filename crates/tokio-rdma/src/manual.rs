@@ -1,4 +1,6 @@
-//! The manual, with a page for each topic. This module exists only in the documentation.
+//! The manual, with a page for each topic. If RDMA is new to you, start at [`concepts`].
+//!
+//! This module exists only in the documentation.
 
 /// Makes a module of each page in `docs`, so that rustdoc shows it and compiles its examples.
 macro_rules! pages {
@@ -19,8 +21,10 @@ for (const link of document.querySelectorAll(".docblock a")) {
 
 pages! {
     architecture: "architecture.md",
+    atomics: "atomics.md",
     cards: "cards.md",
     command: "command.md",
+    concepts: "concepts.md",
     guarantees: "guarantees.md",
     negotiation: "negotiation.md",
     objects: "objects.md",
