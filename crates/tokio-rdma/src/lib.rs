@@ -4,36 +4,43 @@
 //! CPU takes no part. READ, WRITE and SEND are here too, for the data that atomics guard.
 //!
 //! ```
-//! use tokio_rdma::{Access, Endpoint, Fabric};
+//! use std::net::SocketAddr;
 //!
-//! # #[tokio::main] async fn main() -> tokio_rdma::Result<()> {
-//! // A card if there is one, else the software device.
-//! let endpoint = Endpoint::builder().fabric(Fabric::Auto).build()?;
+//! use tokio_rdma::{Access, Endpoint, Fabric, Listener, Result};
 //!
-//! // The owner shares a word with whoever connects.
-//! let counter = endpoint.share(8, Access::ATOMIC)?;
-//! let mut listener = endpoint.listen((endpoint.local_ip()?, 0)).await?;
-//! let owner = listener.local_addr();
-//! tokio::spawn(async move {
+//! /// The owner shares a word with whoever connects, until the listener fails.
+//! async fn own(endpoint: &Endpoint, mut listener: Listener) -> Result<()> {
+//!     let counter = endpoint.share(8, Access::ATOMIC)?;
 //!     loop {
-//!         let accepting = match listener.next_request().await {
-//!             Ok(request) => request.accept().offer(&counter),
-//!             Err(error) => break eprintln!("{error}"),
-//!         };
-//!         // A task keeps each connection open until its client leaves.
+//!         let accepting = listener.next_request().await?.accept().offer(&counter);
+//!         // A task keeps each connection open. One client's failure stops no other.
 //!         tokio::spawn(async {
 //!             match accepting.await {
-//!                 Ok(connection) => println!("{}", connection.closed().await),
+//!                 Ok(connection) => println!("a client has gone: {}", connection.closed().await),
 //!                 Err(error) => eprintln!("{error}"),
 //!             }
 //!         });
 //!     }
-//! });
+//! }
 //!
-//! // Any other host counts.
-//! let remote = endpoint.connect(owner).await?.offered_region()?.atomic_u64(0)?;
-//! assert_eq!(remote.fetch_add(1).await?, 0);
-//! # Ok(()) }
+//! /// Any other host counts.
+//! async fn count(endpoint: &Endpoint, owner: SocketAddr) -> Result<()> {
+//!     let remote = endpoint.connect(owner).await?.offered_region()?.atomic_u64(0)?;
+//!     assert_eq!(remote.fetch_add(1).await?, 0);
+//!     Ok(())
+//! }
+//!
+//! #[tokio::main]
+//! async fn main() -> Result<()> {
+//!     // An RDMA device if there is one, else the software device.
+//!     let endpoint = Endpoint::builder().fabric(Fabric::Auto).build()?;
+//!     let listener = endpoint.listen((endpoint.local_ip()?, 0)).await?;
+//!     let owner = listener.local_addr();
+//!     tokio::select! {
+//!         result = own(&endpoint, listener) => result,
+//!         result = count(&endpoint, owner) => result,
+//!     }
+//! }
 //! ```
 //!
 //! | To | Start at |
@@ -41,13 +48,15 @@
 //! | connect, listen, or pick a fabric | [`Endpoint`], [`Options`] |
 //! | let peers reach memory | [`SharedRegion`], [`Domain`] |
 //! | work on a peer's memory | [`RemoteAtomicU64`], [`RemoteRegion`], [`Batch`] |
+//! | run many atomics or READs in one call | [`Pipeline`] |
 //! | send and receive messages | [`Connection`](Connection#messages) |
 //! | open counters, locks and regions by name, and reconnect | [`names`] |
 //! | hand out unique ids, or take a lock across hosts | [`sync`] |
 //! | know what a failure did | [`Error::outcome`] |
 //! | drive the connection manager yourself | [`cm`] |
 //!
-//! The [`manual`] explains the guarantees, the set-up of a host and the wire formats.
+//! If RDMA is new to you, read [`manual::concepts`] first. The rest of the [`manual`] explains the
+//! guarantees, the set-up of a host and the wire formats.
 //!
 //! RDMA neither authenticates nor encrypts: whoever can connect can use all that is shared in the
 //! connection's [`Domain`].
