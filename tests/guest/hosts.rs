@@ -8,6 +8,7 @@ use std::process::Command;
 use std::time::Duration;
 use std::{env, fs};
 
+use futures::FutureExt;
 use futures::future::try_join;
 use test_support::{Process, command, rerun};
 use tokio_rdma::names::{Client, Directory};
@@ -259,8 +260,12 @@ fn the_child_of_a_fork_is_told_at_once_and_the_parent_goes_on() {
             .build()
             .unwrap()
     };
-    let inherited = endpoint();
+    let (inherited, parents) = (endpoint(), runtime());
+    let region = inherited.share(8, Access::ATOMIC).unwrap();
+    let word = parents.block_on(region.atomic_u64(0)).unwrap();
     let in_child = || {
+        // The send queue is in memory that the child shares with the parent.
+        let _ = word.fetch_add(1).now_or_never();
         let errors = [
             Endpoint::builder().fabric(Fabric::Verbs).build().map(drop),
             inherited.local_ip().map(drop),
@@ -283,6 +288,7 @@ fn the_child_of_a_fork_is_told_at_once_and_the_parent_goes_on() {
         }
     };
     assert_eq!(status, 0);
+    assert_eq!(parents.block_on(word.fetch_add(1)).unwrap(), 0);
     runtime().block_on(inherited.listen((SERVER, 0))).unwrap();
 }
 

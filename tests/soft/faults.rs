@@ -123,6 +123,7 @@ async fn a_crash_is_silent_and_the_address_comes_back() {
 #[tokio::test(start_paused = true)]
 async fn a_removed_device_fails_every_call() {
     let mut scene = Scene::new().await;
+    let device = scene.far.provider().devices().remove(0);
     scene.far.remove_device(0);
     scene
         .server
@@ -137,10 +138,8 @@ async fn a_removed_device_fails_every_call() {
                 .try_post([Work::send(&[]).unsignalled()])
                 .is_err()
     );
-    let error = scene.far.provider().devices()[0]
-        .create_domain()
-        .await
-        .unwrap_err();
+    assert!(scene.far.provider().devices().is_empty());
+    let error = device.create_domain().await.unwrap_err();
     assert_eq!(error.kind, ErrorKind::DeviceRemoved);
     assert_eq!(scene.add().await, (Status::RETRY_EXC_ERR, 0));
 }

@@ -35,7 +35,14 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     }
 }
 
-/// Such as `10s`, `500ms` or `0`.
-pub fn duration_or_zero(text: &str) -> Result<Duration, String> {
+/// A duration that may be 0. As for flock(1), a bare number is seconds.
+pub fn timeout(text: &str) -> Result<Duration, String> {
+    match text.parse::<f64>() {
+        Ok(_) => duration_or_zero(&format!("{text}s")),
+        Err(_) => duration_or_zero(text),
+    }
+}
+
+fn duration_or_zero(text: &str) -> Result<Duration, String> {
     humantime::parse_duration(text).map_err(|error| format!("write it like 10s or 500ms: {error}"))
 }

@@ -45,7 +45,7 @@ pub struct Args {
     #[arg(long, default_value = "10s", value_parser = parse::duration)]
     lease: Duration,
     /// Exit with 125 if the lock has not been granted by then. 0 is like --nonblock
-    #[arg(long, short = 'w', value_name = "DURATION", value_parser = parse::duration_or_zero)]
+    #[arg(long, short = 'w', value_name = "DURATION", value_parser = parse::timeout)]
     timeout: Option<Duration>,
     /// Exit with 125 if another client holds the lock or waits for it
     #[arg(long, short, conflicts_with = "timeout")]

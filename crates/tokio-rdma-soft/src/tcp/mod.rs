@@ -55,7 +55,7 @@ impl Provider for TcpProvider {
         if self.0.is_inherited() {
             let message = "this endpoint was made before a fork, which left the software device's \
                            thread behind: make a new endpoint in the child";
-            return Pending::ready(Err(Error::new(ErrorKind::Other, message)));
+            return Pending::ready(Err(Error::new(ErrorKind::InvalidInput, message)));
         }
         let id = Id::adopt(self.0.node(Connection::default(), TcpLink::default()));
         id.set_sink(sink);

@@ -16,6 +16,7 @@ use tokio_rdma_device::{Completion, CompletionQueue, DeviceInfo, Pending, Status
 use super::channel::{self, Reader, Signal};
 use super::context::{self, Context};
 use super::error::Attempt;
+use super::host::fork;
 use super::jobs::Thread;
 use super::sys::{self, Raw, api};
 
@@ -85,11 +86,13 @@ pub(super) fn create(
 
 impl CompletionQueue for Queue {
     fn poll(&self, completions: &mut [Completion]) -> io::Result<usize> {
+        fork::check_queue()?;
         // SAFETY: the queue is alive until `self` is dropped, and the function is its provider's.
         unsafe { poll(self.poll_cq, self.raw.get(), completions) }
     }
 
     fn arm(&self) -> io::Result<()> {
+        fork::check_queue()?;
         // SAFETY: the queue is alive until `self` is dropped, and the function is its provider's.
         sys::check(unsafe { (self.req_notify_cq)(self.raw.get(), 0) })
     }

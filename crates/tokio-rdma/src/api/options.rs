@@ -162,8 +162,9 @@ impl Options {
         self
     }
 
-    /// How long the connection may be idle before an empty WRITE tests the peer, whose device
-    /// answers by itself. The default is 2 s. With `None`, only operations find a dead peer.
+    /// How long the connection may be idle before an empty WRITE (on Soft-iWARP, a READ) tests the
+    /// peer, whose device answers by itself. The default is 2 s. With `None`, only operations find a
+    /// dead peer.
     ///
     /// On iWARP, where the connecting end has to post first, only that end sends them.
     pub fn keep_alive(mut self, interval: Option<Duration>) -> Self {

@@ -15,6 +15,7 @@ use tokio::runtime;
 use tokio_rdma_device::{Device, DeviceInfo, Transport};
 
 use super::loopback::connect_to_self;
+use crate::api::connection::Connection;
 use crate::api::endpoint::Endpoint;
 use crate::api::options::Options;
 use crate::api::remote::RemoteAtomicU64;
@@ -22,6 +23,7 @@ use crate::api::shared_region::SharedRegion;
 use crate::base::capability::{reachable_ips, require_atomics};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::runtime::Runtime;
+use crate::link::Established;
 use crate::memory::Access;
 
 /// The longest that a connection waits for the proof, which takes milliseconds where it can run.
@@ -55,23 +57,32 @@ fn verdict(device: &DeviceInfo) -> Option<Result<()>> {
     CARDS.lock().get(&device.id)?.verdict.clone()
 }
 
-/// Fails if `device` is a card whose atomics are wrong. It waits for a proof that is yet to be made,
-/// for no longer than `patience`.
+/// What a connection that is being made knows of its card's atomics.
+pub(crate) enum Proof {
+    /// They are right, need no proof, or cannot be proved.
+    Passed,
+    Failed(Error),
+    /// The proof is still running. This gives the refusal, if it fails.
+    Late(Shared<BoxFuture<'static, Option<Error>>>),
+}
+
+/// Waits for the proof of `device`, for no longer than `patience`. It starts one if there is none.
 pub(crate) async fn check(
     endpoint: &Endpoint,
     runtime: &Runtime,
     device: &Arc<dyn Device>,
     patience: Duration,
-) -> Result<()> {
+) -> Proof {
     let info = device.info();
     if info.card_vendor.is_none() || !endpoint.0.awaits_proof || require_atomics(info).is_err() {
-        return Ok(());
+        return Proof::Passed;
     }
+    let known = |verdict: Result<()>| verdict.map_or_else(Proof::Failed, |()| Proof::Passed);
     let running = {
         let mut cards = CARDS.lock();
         let card = cards.entry(info.id).or_default();
         if let Some(verdict) = &card.verdict {
-            return verdict.clone();
+            return known(verdict.clone());
         }
         let start = || {
             let proof = run(endpoint.clone(), Arc::clone(device), runtime.id());
@@ -82,13 +93,37 @@ pub(crate) async fn check(
             .or_insert_with(start)
             .clone()
     };
-    if let Ok(None) = runtime.timeout(patience.min(PATIENCE), running).await {
+    let waited = runtime.timeout(patience.min(PATIENCE), running.clone());
+    if let Ok(None) = waited.await {
         tracing::warn!(
             device = info.name,
             "going on before the card's atomics have been proved"
         );
+        let device = Arc::clone(device);
+        let refusal = running.map(move |()| verdict(device.info())?.err());
+        return Proof::Late(refusal.boxed().shared());
     }
-    verdict(info).unwrap_or(Ok(()))
+    verdict(info).map_or(Proof::Passed, known)
+}
+
+impl Proof {
+    /// Makes the connection of `link`, which refuses atomics if the proof has failed. If the proof
+    /// fails later, the connection ends with the refusal as its cause.
+    pub(crate) fn apply(self, mut link: Established, runtime: Runtime) -> Connection {
+        match self {
+            Self::Passed => {}
+            Self::Failed(refusal) => link.atomic_refusal = Some(refusal),
+            Self::Late(refusal) => {
+                let queue = Arc::downgrade(&link.queue);
+                runtime.spawn(async move {
+                    if let (Some(refusal), Some(queue)) = (refusal.await, queue.upgrade()) {
+                        queue.stop(refusal);
+                    }
+                });
+            }
+        }
+        Connection::new(link, runtime)
+    }
 }
 
 /// The task of one proof. It is boxed, because the proof connects, and connecting starts proofs.

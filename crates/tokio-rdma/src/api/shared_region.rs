@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::loopback::Loopback;
 use crate::api::endpoint::Endpoint;
 use crate::api::remote::RemoteAtomicU64;
-use crate::base::error::Result;
+use crate::base::error::{ErrorKind, Result};
 use crate::memory::{Access, Exposure, RegisteredMemory};
 
 /// Memory of this process that peers can READ, WRITE or run atomics on.
@@ -92,8 +92,13 @@ impl SharedRegion {
     pub async fn atomic_u64(&self, offset: usize) -> Result<RemoteAtomicU64> {
         self.exposure.check_atomic_word(offset)?;
         let connected = self.loopback.connect(&self.exposure).await;
-        let connection =
-            connected.map_err(|error| error.context("cannot connect the owner to its region"))?;
+        let connection = connected.map_err(|error| match error.kind() {
+            ErrorKind::TimedOut => error.context(
+                "cannot connect the owner to its region, which needs a port that can reach itself \
+                 (one in a VRF may not: see `tokio-rdma doctor`)",
+            ),
+            _ => error.context("cannot connect the owner to its region"),
+        })?;
         connection.offered_region()?.atomic_u64(offset)
     }
 

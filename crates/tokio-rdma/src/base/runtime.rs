@@ -105,10 +105,6 @@ impl Runtime {
         self.within(Instant::now)
     }
 
-    pub(crate) fn sleep(&self, duration: Duration) -> Task<()> {
-        self.sleep_until(self.now() + duration.min(THIRTY_YEARS))
-    }
-
     /// The timer lives in a task, because it would panic if it were polled after a shutdown.
     pub(crate) fn sleep_until(&self, deadline: Instant) -> Task<()> {
         self.spawn(async move { time::sleep_until(deadline).await })

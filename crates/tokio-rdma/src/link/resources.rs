@@ -16,7 +16,7 @@ use super::registry::StatsHandle;
 use super::{LinkConfig, LinkContext, Receives};
 use crate::base::error::{Error, Result, explain};
 use crate::base::runtime::Runtime;
-use crate::memory::{Borrower, DevicePd, Exposure, Member, Payload, Pool, Shortage};
+use crate::memory::{Borrower, DevicePd, Exposure, Membership, Payload, Pool, Shortage};
 use crate::queue::{Cells, CqReservation, PieceLimits, Queue, QueueParts, SendLimits, Supply};
 
 /// Segments in one request. Each one makes every slot of the send queue larger.
@@ -54,7 +54,7 @@ struct Retained {
     _offered: Option<Arc<Exposure>>,
     _reservation: CqReservation,
     _scope: Arc<DevicePd>,
-    _member: Member,
+    _member: Membership,
     _permit: OwnedSemaphorePermit,
 }
 

@@ -41,7 +41,7 @@ pub(super) struct Watchdog {
     retry_count: u8,
     /// The last sign of life.
     quiet: Mark,
-    /// Where requests have been waiting.
+    /// The count at which pending requests stopped completing, and since when.
     stuck: Option<Mark>,
 }
 

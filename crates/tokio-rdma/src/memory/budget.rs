@@ -200,8 +200,8 @@ impl Budget {
     }
 
     /// Counts a connection. When none is left to [`trim`](Self::trim), all that is free goes back.
-    pub(crate) fn join(self: &Arc<Self>, queue: Arc<dyn Borrower>) -> Member {
-        Member {
+    pub(crate) fn join(self: &Arc<Self>, queue: Arc<dyn Borrower>) -> Membership {
+        Membership {
             key: self.state.lock().members.insert(queue),
             budget: Arc::clone(self),
         }
@@ -216,12 +216,12 @@ impl fmt::Debug for Budget {
 
 /// A connection's place in a [`Budget`], to be dropped once all its operations have ended.
 #[derive(Debug)]
-pub(crate) struct Member {
+pub(crate) struct Membership {
     budget: Arc<Budget>,
     key: usize,
 }
 
-impl Drop for Member {
+impl Drop for Membership {
     fn drop(&mut self) {
         let mut state = self.budget.state.lock();
         let (queue, was_last) = (state.members.remove(self.key), state.members.is_empty());

@@ -8,7 +8,7 @@ use futures::FutureExt;
 use futures::future::OptionFuture;
 use tokio_rdma_device::Device;
 
-use super::home::{Admission, Home};
+use super::home::{DeviceRole, Home};
 use super::{Access, Descriptor, DevicePd, RegisteredMemory, check_bounds, check_word};
 use crate::base::capability::require_atomics;
 use crate::base::error::{Error, ErrorKind, Result, explain};
@@ -188,15 +188,15 @@ impl State {
         }
         let admission = self.home.as_ref().map(|home| home.admit(&**device));
         match admission.transpose()? {
-            Some(Admission::Beside) => return Ok(()),
-            Some(Admission::Successor) => {
+            Some(DeviceRole::Beside) => return Ok(()),
+            Some(DeviceRole::Successor) => {
                 tracing::info!(
                     device = device.info().name,
                     "a region has moved to another device"
                 );
                 drop(self.deregister()?);
             }
-            Some(Admission::Home) | None => {}
+            Some(DeviceRole::Home) | None => {}
         }
         self.home = Some(Home::new(device));
         Ok(())

@@ -12,13 +12,13 @@ use crate::base::error::{Error, ErrorKind, Result};
 
 pub(super) struct Home {
     device: Arc<dyn Device>,
-    /// The addresses that it had when it was last used, by which its successor is known.
+    /// The addresses that it had when it was last used. A device that later has one is its successor.
     addresses: Vec<IpAddr>,
 }
 
 /// On what terms a device may run atomics on the region.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Admission {
+pub(super) enum DeviceRole {
     /// It is the home.
     Home,
     /// Both it and the home have `ATOMIC_GLOB`.
@@ -39,16 +39,16 @@ impl Home {
         &self.device.info().name
     }
 
-    pub(super) fn admit(&self, other: &dyn Device) -> Result<Admission> {
+    pub(super) fn admit(&self, other: &dyn Device) -> Result<DeviceRole> {
         let (home, info) = (self.device.info(), other.info());
         if home.id == info.id {
-            return Ok(Admission::Home);
+            return Ok(DeviceRole::Home);
         }
         if home.atomic_cap == AtomicCap::Global && info.atomic_cap == AtomicCap::Global {
-            return Ok(Admission::Beside);
+            return Ok(DeviceRole::Beside);
         }
         if self.is_succeeded_by(other) {
-            return Ok(Admission::Successor);
+            return Ok(DeviceRole::Successor);
         }
         let message = format!(
             "the region's atomics go through {0}, and those through a second device, {1}, would \

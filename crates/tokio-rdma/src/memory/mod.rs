@@ -16,7 +16,7 @@ mod shortage;
 mod window;
 
 pub use access::Access;
-pub(crate) use budget::{Borrower, Budget, Member};
+pub(crate) use budget::{Borrower, Budget, Membership};
 pub use buffer::Buffer;
 pub use buffer_error::BufferError;
 pub use descriptor::Descriptor;

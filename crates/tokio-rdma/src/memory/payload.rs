@@ -5,7 +5,7 @@ use std::{mem, slice};
 use tokio_rdma_device::Segment;
 
 use super::scratch::Bounce;
-use super::{Buffer, DevicePd, Loan};
+use super::{Buffer, DevicePd, Loan, window};
 use crate::base::error::Result;
 
 /// The buffers that an operation sends from or reads into.
@@ -111,9 +111,11 @@ impl Payload {
     }
 
     /// If it is a scratch buffer, moves its bytes to the heap and gives the buffer. The device must
-    /// have finished with it.
+    /// have finished with it. One that is larger than a window is left to the task that holds it,
+    /// which is never parked.
     pub(crate) fn evict(&mut self) -> Option<Self> {
-        matches!(self, Self::Scratch(_) | Self::Bounce(_)).then(|| {
+        let is_scratch = matches!(self, Self::Scratch(_) | Self::Bounce(_));
+        (is_scratch && self.size() <= window::CEILING).then(|| {
             let mut copy = Self::on_heap(self.size());
             self.copy_to(copy.private_buffers());
             mem::replace(self, copy)

@@ -1,5 +1,6 @@
 //! Waiting for locked memory that other operations hold.
 
+use std::future::pending;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
@@ -9,11 +10,13 @@ use super::Budget;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::runtime::Runtime;
 
-/// How long to wait for loans that are too small to be sure of helping.
+/// How long to wait when less memory is on loan than is needed, so that its return may not help.
 const SHORT_PATIENCE: Duration = Duration::from_secs(5);
 /// The longest time between two attempts. A parked future does not repay its loan when its
 /// operation ends: the next attempt has to take the memory from it.
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
+/// How many attempts follow a repayment at once, even though less is on loan than is needed.
+const PROMPT_RETRIES: u32 = 8;
 
 /// Decides, each time an attempt to lock memory fails, whether to wait for loans and try again.
 #[derive(Debug)]
@@ -31,6 +34,7 @@ pub(crate) struct Shortage<'a> {
     repaid: usize,
     /// The last attempt failed with nothing on loan.
     failed_alone: bool,
+    failures: u32,
 }
 
 impl<'a> Shortage<'a> {
@@ -50,6 +54,7 @@ impl<'a> Shortage<'a> {
             patience: timeout.min(SHORT_PATIENCE),
             repaid: budget.repaid.load(SeqCst),
             failed_alone: false,
+            failures: 0,
         }
     }
 
@@ -82,7 +87,12 @@ impl<'a> Shortage<'a> {
             return Err(error);
         }
         self.failed_alone = is_alone;
-        if on_loan > 0 && !was_repaid {
+        self.failures = self.failures.saturating_add(1);
+        if on_loan < self.need && self.failures > PROMPT_RETRIES && !is_alone {
+            // Repayments do not help, and each attempt makes the others register their pools again.
+            let pause = left.min(RETRY_INTERVAL);
+            self.runtime.timeout(pause, pending::<()>()).await?;
+        } else if on_loan > 0 && !was_repaid {
             self.runtime
                 .timeout(left.min(RETRY_INTERVAL), relief)
                 .await?;

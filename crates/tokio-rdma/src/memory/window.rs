@@ -13,7 +13,7 @@ use tokio::sync::Notify;
 use super::Budget;
 
 /// The most bytes that one connection borrows.
-const CEILING: usize = 1 << 20;
+pub(super) const CEILING: usize = 1 << 20;
 /// Up to this many bytes, a connection borrows however much the others hold.
 const FLOOR: usize = 16 << 10;
 

@@ -182,7 +182,7 @@ impl OwnerSession {
                 }
             };
             if let Some(reply) = reply {
-                self.connection.send_slice(&reply.encode()).await?;
+                self.connection.send_urgent(&reply.encode()).await?;
             }
         }
     }

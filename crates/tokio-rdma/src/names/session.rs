@@ -251,7 +251,12 @@ impl SessionTask {
                 SessionEvent::Due(request, awaited) => {
                     self.awaited = Some(awaited);
                     *self.last_request.lock() = Instant::now();
-                    if self.connection.send_slice(&request.encode()).await.is_err() {
+                    if self
+                        .connection
+                        .send_urgent(&request.encode())
+                        .await
+                        .is_err()
+                    {
                         break;
                     }
                 }

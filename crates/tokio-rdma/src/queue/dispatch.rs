@@ -11,7 +11,7 @@ use crate::base::stats::Stats;
 
 /// Who will poll for the completions of a post.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Watcher {
+pub(super) enum PolledBy {
     Driver,
     /// The caller, who must [schedule](Queue::schedule) the lane before it waits to be woken.
     Caller,
@@ -22,7 +22,7 @@ impl Queue {
     #[inline(always)]
     pub(super) fn dispatch<'a>(&'a self, cell: &'a LaneCell, lane: LaneGuard<'a>) {
         let is_long = lane.chain_length >= CHAIN_LENGTH && self.lanes.callers_help;
-        if !lane.has_job || is_long || lane.lane.expects_no_company() {
+        if !lane.has_job || is_long || lane.lane.has_nothing_to_wait_for() {
             self.post_or_schedule(cell, lane, is_long);
         }
     }
@@ -32,13 +32,13 @@ impl Queue {
         let id = lane.lane.id();
         if !lane.lane.may_post() {
             self.schedule(&mut lane);
-        } else if lane.lane.expects_no_company() || id == LaneId::URGENT {
-            self.post(cell, lane, Watcher::Driver);
+        } else if lane.lane.has_nothing_to_wait_for() || id == LaneId::URGENT {
+            self.post(cell, lane, PolledBy::Driver);
         } else if is_long && let Some(state) = self.try_lock() {
             // The card works on this chain while the CPU builds the next, and has probably finished
             // the one before it.
             let has_earlier_chain = lane.lane.is_in_flight();
-            self.post_locked(state, lane, Watcher::Driver);
+            self.post_locked(state, lane, PolledBy::Driver);
             if has_earlier_chain {
                 Deferred::around(|deferred| {
                     self.shard.try_poll(Poller::For(id.worker()), deferred)
@@ -51,13 +51,13 @@ impl Queue {
 
     /// Posts as much of the lane's line as fits.
     #[inline]
-    pub(super) fn post<'a>(&'a self, cell: &'a LaneCell, lane: LaneGuard<'a>, watcher: Watcher) {
+    pub(super) fn post<'a>(&'a self, cell: &'a LaneCell, lane: LaneGuard<'a>, polled_by: PolledBy) {
         match self.try_lock() {
-            Some(state) => self.post_locked(state, lane, watcher),
+            Some(state) => self.post_locked(state, lane, polled_by),
             None => {
                 drop(lane);
                 let state = self.lock();
-                self.post_locked(state, cell.lock(), watcher);
+                self.post_locked(state, cell.lock(), polled_by);
             }
         }
     }
@@ -66,11 +66,11 @@ impl Queue {
         &self,
         mut state: MutexGuard<'_, State>,
         mut lane: LaneGuard<'_>,
-        watcher: Watcher,
+        polled_by: PolledBy,
     ) {
         let end = state.post(&mut lane.lane);
         lane.chain_length = 0;
-        if watcher == Watcher::Driver || end != ChainEnd::LineIsEmpty {
+        if polled_by == PolledBy::Driver || end != ChainEnd::LineIsEmpty {
             self.schedule(&mut lane);
         }
         drop(lane);
@@ -125,8 +125,8 @@ impl Queue {
         let mut lane = cell.lock();
         lane.has_job = false;
         lane.lane.deliver(deferred);
-        if lane.lane.may_post() && !lane.lane.is_worth_a_turn() {
-            self.post(cell, lane, Watcher::Driver);
+        if lane.lane.may_post() && !lane.lane.should_delay_post() {
+            self.post(cell, lane, PolledBy::Driver);
         } else {
             self.schedule(&mut lane);
         }

@@ -26,6 +26,7 @@
 mod cq;
 mod deferred;
 mod dispatch;
+mod futures;
 mod lanes;
 #[cfg(all(test, tokio_rdma_loom))]
 mod model;
@@ -35,7 +36,6 @@ mod pipeline;
 mod recv;
 mod self_poll;
 mod send;
-mod ticket;
 mod update;
 
 use tokio_rdma_device::{Opcode, Remote, SendFlags};
@@ -44,12 +44,12 @@ pub use self::cq::polling::Polling;
 pub(crate) use self::cq::shard::{CqReservation, Shard};
 pub(crate) use self::cq::shards::Shards;
 use self::deferred::Deferred;
-pub(crate) use self::pair::{Admission, Backlog, Progress, Queue, QueueEvent, QueueParts};
+pub(crate) use self::futures::Atomic;
+pub(crate) use self::pair::{Backlog, Progress, Queue, QueueEvent, QueueParts};
 pub(crate) use self::pipeline::Sink;
 pub use self::recv::message::Message;
 pub(crate) use self::recv::{Reader, Supply};
 pub(crate) use self::send::{Cells, PieceLimits, SendLimits};
-pub(crate) use self::ticket::Atomic;
 pub(crate) use self::update::Update;
 use crate::base::error::Outcome;
 use crate::memory::Payload;
@@ -63,7 +63,7 @@ pub(crate) struct Operation {
     pub(crate) opcode: Opcode,
     pub(crate) flags: SendFlags,
     pub(crate) payload: Payload,
-    /// Its caller holds an [`Admission`], so a queue that is draining still takes it.
+    /// Its caller holds an [`Admission`](pair::Admission), so a queue that is draining still takes it.
     pub(crate) admitted: bool,
     /// It passes all that waits in other lanes. See [`Queue::limit_bulk`].
     pub(crate) urgent: bool,

@@ -35,7 +35,8 @@ pub(super) enum Phase {
 }
 
 impl Phase {
-    /// Whether an operation may join a line. Once stopped, it waits there to learn the cause.
+    /// Whether an operation may join a line. A stopped queue still admits it, so that it fails with
+    /// the connection's cause once that is known.
     #[inline]
     pub(super) fn admits(self) -> bool {
         matches!(self, Self::Open | Self::Stopped)

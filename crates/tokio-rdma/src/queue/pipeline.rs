@@ -6,7 +6,7 @@ use std::task::{Context, Poll, ready};
 
 use tokio_rdma_device::Opcode;
 
-use super::dispatch::Watcher;
+use super::dispatch::PolledBy;
 use super::lanes::{CHAIN_LENGTH, LaneCell};
 use super::self_poll::{Caller, thread_number};
 use super::send::{BatchRole, NIL, SlotId};
@@ -15,7 +15,7 @@ use super::{Finished, Operation, Queue};
 /// How many groups are under way at once. They fill half of the default send queue, so that other
 /// callers find room too.
 const GROUPS: usize = 4;
-/// How many groups one poll claims at most, unless its caller polls for itself and so keeps time.
+/// How many groups one poll claims at most, unless its caller polls for itself and so yields by the clock.
 const GROUPS_PER_POLL: usize = 16;
 
 /// Where the results of [`Queue::execute_each`] go, in the order of the operations. It is called
@@ -28,18 +28,18 @@ pub(crate) trait Sink {
 }
 
 /// Operations that joined one line together.
-struct Group<'a> {
+struct SlotGroup<'a> {
     cell: &'a LaneCell,
     opcodes: &'a [Opcode],
     slots: [SlotId; CHAIN_LENGTH as usize],
 }
 
 /// Dropping it cancels each operation that is under way.
-struct Window<'a> {
+struct PipelineRun<'a> {
     queue: &'a Queue,
     unsubmitted: &'a [Opcode],
     reads: std::vec::IntoIter<Operation>,
-    groups: VecDeque<Group<'a>>,
+    groups: VecDeque<SlotGroup<'a>>,
     caller: Caller,
 }
 
@@ -51,24 +51,24 @@ impl Queue {
         reads: Vec<Operation>,
         sink: &mut impl Sink,
     ) {
-        let mut window = Window {
+        let mut run = PipelineRun {
             queue: self,
             unsubmitted: opcodes,
             reads: reads.into_iter(),
             groups: VecDeque::with_capacity(GROUPS),
             caller: Caller::begin(self.lanes.callers_help),
         };
-        poll_fn(|cx| window.poll(sink, cx)).await;
-        window.caller.end();
+        poll_fn(|cx| run.poll(sink, cx)).await;
+        run.caller.end();
         // Any that are left were not admitted.
-        for opcode in window.unsubmitted {
-            let operation = window.next_read(opcode).unwrap_or(Operation::bare(*opcode));
+        for opcode in run.unsubmitted {
+            let operation = run.next_read(opcode).unwrap_or(Operation::bare(*opcode));
             sink.other(operation.refused());
         }
     }
 }
 
-impl Window<'_> {
+impl PipelineRun<'_> {
     fn poll(&mut self, sink: &mut impl Sink, cx: &mut Context<'_>) -> Poll<()> {
         let mut claimed = 0;
         while self.caller.polls_for_itself || claimed < GROUPS_PER_POLL {
@@ -117,13 +117,13 @@ impl Window<'_> {
                 };
             }
             lane.count_submitted(opcodes.len() as u32);
-            self.groups.push_back(Group {
+            self.groups.push_back(SlotGroup {
                 cell,
                 opcodes,
                 slots,
             });
             match self.caller.polls_for_itself {
-                true => self.queue.post(cell, lane, Watcher::Caller),
+                true => self.queue.post(cell, lane, PolledBy::Caller),
                 false => self.queue.dispatch(cell, lane),
             }
         }
@@ -138,7 +138,7 @@ impl Window<'_> {
     }
 }
 
-impl Drop for Window<'_> {
+impl Drop for PipelineRun<'_> {
     fn drop(&mut self) {
         for group in &self.groups {
             // One by one, since the first having been posted is no reason to post the rest.

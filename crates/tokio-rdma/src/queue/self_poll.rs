@@ -2,7 +2,8 @@
 //!
 //! A card answers in less time than Tokio needs to switch tasks twice, let alone threads. But callers
 //! that poll for themselves run one after the other, so they do it only while the thread's recent
-//! operations have not overlapped. They yield often enough for others to show that they would.
+//! operations have not overlapped. They yield regularly, so that other tasks can submit and
+//! reveal that the caller is not alone.
 
 use std::cell::Cell;
 use std::hint;
@@ -95,6 +96,14 @@ impl Caller {
                 has_yielded: false,
             }
         })
+    }
+
+    /// For a task that yields between its operations anyway.
+    pub(super) fn without_yields(self) -> Self {
+        Self {
+            has_yielded: true,
+            ..self
+        }
     }
 
     /// Notes whether the thread has submitted anything else while this call was under way.

@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use tokio::sync::oneshot;
+use tokio::task::coop::unconstrained;
 
 use super::sequencer::IdSource;
 use crate::base::error::Result;
@@ -18,11 +19,15 @@ use crate::base::error::explain::runtime_gone;
 use crate::base::mutex::{Mutex, MutexGuard};
 use crate::base::runtime::Runtime;
 
+/// A task takes 128 ids before Tokio makes it yield. With blocks of this size it fetches only once
+/// in that time, and so it can afford to wait for a card's answer.
+const LARGE_BLOCK: u64 = 256;
+
 pub(super) struct Blocks {
     pub(super) size: u64,
     source: IdSource,
     current: CurrentBlock,
-    supply: Mutex<Supply>,
+    next_block: Mutex<NextBlock>,
 }
 
 /// The ids from `next` to before `end`. It has a cache line of its own, because all callers write it.
@@ -34,7 +39,7 @@ struct CurrentBlock {
 }
 
 #[derive(Default)]
-struct Supply {
+struct NextBlock {
     /// The block after the current one, once it has arrived.
     spare: Option<Range<u64>>,
     is_fetching: bool,
@@ -83,7 +88,7 @@ impl Blocks {
             size,
             source,
             current: CurrentBlock::default(),
-            supply: Mutex::default(),
+            next_block: Mutex::default(),
         })
     }
 
@@ -93,7 +98,7 @@ impl Blocks {
         let (first, left) = self.current.take(count)?;
         let half = self.size / 2;
         if left <= half && left + count > half {
-            self.fetch_ahead(self.supply.lock());
+            self.fetch_ahead(self.next_block.lock());
         }
         Some(first)
     }
@@ -102,34 +107,34 @@ impl Blocks {
     pub(super) async fn wait_for(self: &Arc<Self>, count: u64) -> Result<u64> {
         let (sender, first) = oneshot::channel();
         {
-            let mut supply = self.supply.lock();
+            let mut next_block = self.next_block.lock();
             // Callers that have given up during an outage must not fill the memory.
-            if supply.waiting.len() == supply.waiting.capacity() {
-                supply.waiting.retain(|(_, sender)| !sender.is_closed());
-                let room = supply.waiting.len();
-                supply.waiting.reserve(room);
+            if next_block.waiting.len() == next_block.waiting.capacity() {
+                next_block.waiting.retain(|(_, sender)| !sender.is_closed());
+                let room = next_block.waiting.len();
+                next_block.waiting.reserve(room);
             }
-            supply.waiting.push_back((count, sender));
-            self.hand_out(&mut supply);
-            self.fetch_ahead(supply);
+            next_block.waiting.push_back((count, sender));
+            self.hand_out(&mut next_block);
+            self.fetch_ahead(next_block);
         }
         first.await.unwrap_or_else(|_| Err(runtime_gone()))
     }
 
     /// Serves the waiting callers in order, for as long as there are ids.
-    fn hand_out(&self, supply: &mut Supply) {
-        while let Some((count, sender)) = supply.waiting.pop_front() {
+    fn hand_out(&self, next_block: &mut NextBlock) {
+        while let Some((count, sender)) = next_block.waiting.pop_front() {
             if sender.is_closed() {
                 continue;
             }
             let first = self.current.take(count).or_else(|| {
-                let spare = supply.spare.take()?;
+                let spare = next_block.spare.take()?;
                 self.current.replace(spare, count)
             });
             match first {
                 Some((first, _)) => drop(sender.send(Ok(first))),
                 None => {
-                    supply.waiting.push_front((count, sender));
+                    next_block.waiting.push_front((count, sender));
                     break;
                 }
             }
@@ -139,14 +144,14 @@ impl Blocks {
     /// Starts to fetch the next block, unless that has been done. The caller has to run the future.
     fn next_fetch(
         self: &Arc<Self>,
-        mut supply: MutexGuard<'_, Supply>,
+        mut next_block: MutexGuard<'_, NextBlock>,
     ) -> Option<BoxFuture<'static, ()>> {
-        let is_needed = !supply.waiting.is_empty() || self.current.len() <= self.size / 2;
-        if !is_needed || supply.is_fetching || supply.spare.is_some() {
+        let is_needed = !next_block.waiting.is_empty() || self.current.len() <= self.size / 2;
+        if !is_needed || next_block.is_fetching || next_block.spare.is_some() {
             return None;
         }
-        supply.is_fetching = true;
-        let needed = supply.waiting.front().map_or(0, |&(count, _)| count);
+        next_block.is_fetching = true;
+        let needed = next_block.waiting.front().map_or(0, |&(count, _)| count);
         Some(
             Fetch(Some(Arc::clone(self)))
                 .run(needed.max(self.size))
@@ -159,29 +164,32 @@ impl Blocks {
     /// On a busy runtime a new task starts later than half a block lasts. So the caller submits the
     /// add, and a task takes over whatever is left to do.
     #[cold]
-    fn fetch_ahead(self: &Arc<Self>, supply: MutexGuard<'_, Supply>) {
-        if let Some(mut fetch) = self.next_fetch(supply)
-            && (&mut fetch).now_or_never().is_none()
-        {
+    fn fetch_ahead(self: &Arc<Self>, next_block: MutexGuard<'_, NextBlock>) {
+        let Some(mut fetch) = self.next_fetch(next_block) else {
+            return;
+        };
+        // On a card the first poll may only yield, and the second then polls for the result.
+        let polls = if self.size >= LARGE_BLOCK { 2 } else { 1 };
+        if (0..polls).all(|_| unconstrained(&mut fetch).now_or_never().is_none()) {
             self.runtime().spawn(fetch);
         }
     }
 
     fn fetched(self: &Arc<Self>, block: Result<Range<u64>>) {
-        let mut supply = self.supply.lock();
-        supply.is_fetching = false;
+        let mut next_block = self.next_block.lock();
+        next_block.is_fetching = false;
         match block {
             Ok(block) => {
-                supply.spare = Some(block);
-                self.hand_out(&mut supply);
-                if let Some(fetch) = self.next_fetch(supply) {
+                next_block.spare = Some(block);
+                self.hand_out(&mut next_block);
+                if let Some(fetch) = self.next_fetch(next_block) {
                     self.runtime().spawn(fetch);
                 }
             }
             // All who wait share the failure, rather than time out one by one. If nobody waits, it
             // has cost only a gap.
             Err(error) => {
-                for (_, sender) in supply.waiting.drain(..) {
+                for (_, sender) in next_block.waiting.drain(..) {
                     let _ = sender.send(Err(error.clone()));
                 }
             }

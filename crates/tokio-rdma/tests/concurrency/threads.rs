@@ -8,7 +8,7 @@ use fastrand::Rng;
 use futures::future::try_join_all;
 use tokio::runtime::Handle;
 use tokio::time::sleep;
-use tokio_rdma::{Access, Options};
+use tokio_rdma::{Access, Options, Polling};
 
 use crate::history::History;
 use crate::history::workload::{Plan, dawdle};
@@ -63,8 +63,17 @@ fn histories_of_several_threads_are_linearisable() {
 
 #[test]
 fn a_worker_that_is_blocked_strands_no_operation_of_its_lane() {
-    run_on(multi_thread, async {
-        let pair = pair().await?;
+    for polling in [Polling::Adaptive, Polling::Events] {
+        block_a_worker_after_its_adds(polling);
+    }
+}
+
+fn block_a_worker_after_its_adds(polling: Polling) {
+    run_on(multi_thread, async move {
+        let endpoint = builder().polling(polling).build()?;
+        let (mut listener, plain) = (listen(&endpoint).await?, Options::new());
+        let region = endpoint.share(8, Access::ATOMIC)?;
+        let pair = Pair::connect(&endpoint, &plain, &mut listener, &plain, &region).await?;
         // The futures have to outlive the task that starts them.
         let word = &*Box::leak(Box::new(pair.word()));
         for _ in 0..10 {
@@ -96,6 +105,25 @@ fn a_worker_that_is_blocked_strands_no_operation_of_its_lane() {
             blocker.await.unwrap();
         }
         assert_eq!(word.load().await?, 80);
+        pair.client.close().await
+    });
+}
+
+#[test]
+fn a_member_that_blocks_its_worker_after_an_update_holds_up_no_other_update() {
+    run_on(multi_thread, async {
+        let pair = pair().await?;
+        for _ in 0..20 {
+            let (word, other) = (pair.word(), pair.word());
+            let member = tokio::spawn(async move {
+                let increase = || word.fetch_update(|n| Some(n + 1));
+                try_join_all([increase(), increase()]).await?;
+                let meanwhile = move || block_on(other.fetch_update(|n| Some(n + 1)));
+                thread::spawn(meanwhile).join().unwrap()
+            });
+            member.await.unwrap()?.unwrap();
+        }
+        assert_eq!(pair.word().load().await?, 60);
         pair.client.close().await
     });
 }

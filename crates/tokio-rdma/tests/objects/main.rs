@@ -4,6 +4,9 @@
 #[expect(dead_code, reason = "these tests need only a part of it")]
 #[path = "../common/mod.rs"]
 mod common;
+#[expect(dead_code, reason = "these tests need only a part of it")]
+#[path = "../common/polling.rs"]
+mod polling;
 mod support;
 
 mod allocations;

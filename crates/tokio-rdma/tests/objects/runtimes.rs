@@ -1,33 +1,14 @@
 //! Handles that are used from other runtimes and from plain threads.
 
-use std::pin::pin;
-use std::sync::Arc;
-use std::task::{Context, Poll, Wake, Waker};
-use std::thread::{self, Thread};
+use std::thread;
 
 use tokio::runtime::{Builder, Runtime};
 use tokio_rdma::names::Client;
 use tokio_rdma::sync::Sequencer;
 use tokio_rdma::{ErrorKind, Result};
 
+use crate::polling::block_on;
 use crate::support::*;
-
-fn block_on<F: Future>(future: F) -> F::Output {
-    struct Unpark(Thread);
-    impl Wake for Unpark {
-        fn wake(self: Arc<Self>) {
-            self.0.unpark();
-        }
-    }
-    let waker = Waker::from(Arc::new(Unpark(thread::current())));
-    let mut future = pin!(future);
-    loop {
-        match future.as_mut().poll(&mut Context::from_waker(&waker)) {
-            Poll::Ready(output) => return output,
-            Poll::Pending => thread::park(),
-        }
-    }
-}
 
 fn runtime(mut builder: Builder) -> Runtime {
     builder.enable_all().build().unwrap()

@@ -31,6 +31,8 @@ struct Shared {
     doomed: SharedRegion,
     /// Closed by whoever comes first.
     spare: Connection,
+    /// It receives into buffers that callers post.
+    receiver: Connection,
 }
 
 type Call = (
@@ -88,6 +90,35 @@ const CALLS: &[Call] = calls! { s;
         let batch = s.pair.client.batch().write_slice(&s.pair.remote, 8, &[1; 300]);
         batch.fetch_add(&s.pair.word(), 1).run().await?
     },
+    "take" => s.pair.word().take().await?,
+    "pipeline" => {
+        let (word, mut pipeline) = (s.pair.word(), s.pair.client.pipeline());
+        for _ in 0..40 {
+            pipeline.fetch_add(&word, 1);
+        }
+        pipeline.read(&s.pair.remote, 8, Buffer::from_owner(vec![0u8; 100]));
+        for result in pipeline.run().await {
+            result?;
+        }
+    },
+    "reject" => {
+        let mut listener = listen(&s.owner).await?;
+        let connecting = s.clients.connect(listener.local_addr());
+        let rejecting = async { listener.next_request().await?.reject(b"no").await };
+        let (connected, rejected) = futures::future::join(connecting, rejecting).await;
+        assert!(connected.is_err());
+        rejected?
+    },
+    "post_receive" => s.receiver.post_receive(Buffer::from_owner(vec![0u8; 64])).await?,
+    "read_vectored" => s.pair.remote.read_vectored(8, two_buffers()).await?,
+    "write_vectored" => s.pair.remote.write_vectored(8, two_buffers()).await?,
+    "send_vectored" => s.pair.client.send_vectored(two_buffers()).await?,
+    "write_with_immediate" => s.pair.remote.write_with_immediate(8, s.pair.client.buffer(8)?, 1).await?,
+    "send_with_immediate" => s.pair.client.send_with_immediate(s.pair.client.buffer(8)?, 1).await?,
+    "messages" => {
+        s.pair.server.send_slice(b"news").await?;
+        s.pair.client.messages().next().await.expect("the connection is open")?
+    },
     "read" => s.pair.remote.read(8, s.pair.client.buffer(2000)?).await?,
     "read_slice" => s.pair.remote.read_slice(8, &mut [0; 600]).await?,
     "write" => s.pair.remote.write(8, Buffer::from_owner(vec![0u8; 1000])).await?,
@@ -99,6 +130,10 @@ const CALLS: &[Call] = calls! { s;
         s.pair.client.recv().await?
     },
 };
+
+fn two_buffers() -> Vec<Buffer> {
+    Vec::from([100, 200].map(|len| Buffer::from_owner(vec![0u8; len])))
+}
 
 /// Polls once, on this thread or on one that is in no runtime. The run stays deterministic, because
 /// this thread waits meanwhile.
@@ -172,6 +207,8 @@ async fn run(world: &mut World) -> Result<Vec<&'static str>> {
         world.pair_with(options.clone(), options).await?,
         world.pair().await?,
     );
+    let slots = Options::new().receive_slots(64);
+    let receiving = world.pair_with(slots, Options::new()).await?;
     let mut listener = listen(&world.owner).await?;
     let shared = Arc::new(Shared {
         clients: world.clients.clone(),
@@ -181,6 +218,7 @@ async fn run(world: &mut World) -> Result<Vec<&'static str>> {
         unshared: world.owner.share(8, Access::ATOMIC)?,
         doomed: spare.region,
         spare: spare.client,
+        receiver: receiving.client.clone(),
     });
     let server = tokio::spawn(async move {
         while let Ok(request) = listener.next_request().await {

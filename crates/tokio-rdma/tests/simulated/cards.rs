@@ -45,7 +45,8 @@ fn a_card_is_proved_once_however_many_connect_and_operations_pay_nothing() {
 
 #[test]
 fn a_card_that_gets_atomics_wrong_has_them_refused_with_the_cure() {
-    let faults: [(fn(&mut Opcode), &str); 3] = [
+    type Fault = fn(&mut Opcode);
+    let faults: [(Fault, &str); 3] = [
         (
             |request| {
                 if let Opcode::FetchAdd { addend, .. } = request {
@@ -90,6 +91,23 @@ fn a_card_that_gets_atomics_wrong_has_them_refused_with_the_cure() {
             pair.remote.write_slice(0, b"transfers go on").await
         });
     }
+}
+
+#[test]
+fn a_proof_that_fails_late_ends_the_connection_that_went_on_without_it() {
+    with_a_card(async |world| {
+        world.client.rig().distort_requests(|request| {
+            if let Opcode::FetchAdd { addend, .. } = request {
+                *addend = 0
+            }
+        });
+        world.client.set_delay(10 * MILLISECOND);
+        let hurried = Options::new().accept_timeout(2 * MILLISECOND);
+        let pair = world.pair_with(hurried, Options::new()).await?;
+        assert_error(&pair.client.closed().await, Unsupported, &["rdma-core 47"]);
+        assert_fails(pair.word().fetch_add(1).await, Unsupported, &["sim0"]);
+        Ok(())
+    });
 }
 
 #[test]

@@ -109,6 +109,34 @@ fn a_member_that_is_dropped_before_the_post_is_left_out_of_its_group() {
 }
 
 #[test]
+fn updates_that_keep_giving_up_under_back_pressure_do_not_starve_one_that_waits() {
+    simulate(async |world| {
+        let asking = Options::new().send_queue_depth(1);
+        let pair = world.pair_with(asking, Options::new()).await?;
+        let word = pair.word();
+        world.client.set_delay(MILLISECOND);
+        let write = async || -> Result<()> {
+            loop {
+                pair.remote.write_slice(8, b"bulk").await?;
+            }
+        };
+        let impatient = async {
+            loop {
+                let _ = timeout(5 * MILLISECOND, word.fetch_or(2)).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            written = try_join_all((0..20).map(|_| write())) => drop(written?),
+            () = impatient => {}
+            patient = timeout(SECOND, word.fetch_or(1)) => drop(patient.unwrap()?),
+        }
+        assert_eq!(word.load().await? & 1, 1);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_closure_that_declines_is_given_a_value_that_the_word_has_had() {
     simulate(async |world| {
         let pair = world.pair().await?;

@@ -18,11 +18,12 @@ use tokio_rdma::{Endpoint, Result};
 
 use crate::support::*;
 
-const METHODS: u8 = 23;
+const METHODS: u8 = 25;
 
 /// One of each handle, and what they have given out.
 struct Handles {
     endpoint: Endpoint,
+    owner: Endpoint,
     directory: Directory,
     client: Client,
     /// The client's, and the owner's own.
@@ -47,6 +48,7 @@ impl Handles {
         ];
         Ok(Arc::new(Self {
             endpoint: host.builder().runtime(Handle::current()).build()?,
+            owner: world.owner.endpoint.clone(),
             counters: [
                 client.open_counter("orders").await?,
                 directory.open_counter("orders").await?,
@@ -112,6 +114,18 @@ impl Handles {
                 directory.withdraw(&name).await?;
             }
             21 => drop((counter.take().await?, counter.remote().await?)),
+            22 => {
+                let data = self.owner.share(8, all_rights())?;
+                directory.publish_region(&name, &data).await?;
+                directory.withdraw(&name).await?;
+            }
+            23 => {
+                let mut listener = self.owner.listen((self.owner.local_ip()?, 0)).await?;
+                let connecting = Client::connect(&self.endpoint, listener.local_addr());
+                let listing = async { connecting.await?.list().await };
+                let serving = async { directory.serve_one(listener.next_request().await?).await };
+                futures::future::try_join(listing, serving).await?;
+            }
             _ => {
                 let owner = client.connection().peer_addr();
                 Client::connect(&self.endpoint, owner)

@@ -264,7 +264,8 @@ async fn play_owner(
 
 #[test]
 fn the_lock_works_under_an_owner_that_sends_no_notices() {
-    let owners: [(&[u8], Option<&[u8]>, u64); 4] = [
+    type Bytes = &'static [u8];
+    let owners: [(Bytes, Option<Bytes>, _); 4] = [
         // Version 0.1.0, and an owner that refuses.
         (&[], None, 100),
         (&[1], Some(b"\x86\x00"), 100),

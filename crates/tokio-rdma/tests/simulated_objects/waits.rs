@@ -274,6 +274,7 @@ fn a_lease_and_a_listing_do_not_wait_behind_the_clients_own_writes() {
             let writes: Vec<_> = writes.collect();
             sleep(ms(350)).await;
             guard.unlock().await?;
+            assert_eq!(client.list().await?.len(), 3);
             assert!(!writes.iter().all(|write| write.is_finished()));
             for write in writes {
                 write.await.unwrap()?;

@@ -255,11 +255,13 @@ impl QueuePair for Pair {
         requests: &[SendRequest],
         segments: &[Segment],
     ) -> Result<(), PostError> {
+        fork::check_queue().map_err(|error| PostError { posted: 0, error })?;
         // SAFETY: the queue pair is alive until `self` is consumed, and the caller lends the memory.
         unsafe { self.poster.send(requests, segments) }
     }
 
     unsafe fn post_receive(&mut self, id: u64, segment: Option<Segment>) -> io::Result<()> {
+        fork::check_queue()?;
         // SAFETY: the queue pair is alive until `self` is consumed, and the caller lends the memory.
         unsafe { self.poster.receive(id, segment) }
     }

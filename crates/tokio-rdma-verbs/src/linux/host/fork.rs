@@ -3,6 +3,7 @@
 //! The child has none of this crate's threads, and its descriptors and queues are the parent's.
 #![expect(unsafe_code, reason = "it calls pthread_atfork")]
 
+use std::io;
 use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -25,6 +26,7 @@ pub fn watch() {
 
 /// Whether this process was forked from one that had opened RDMA. If so it must take no lock of
 /// this crate, since a thread that it lacks may hold that lock.
+#[inline(always)]
 pub fn is_child() -> bool {
     IS_CHILD.load(Ordering::Relaxed)
 }
@@ -37,4 +39,15 @@ pub fn check() -> Result<()> {
                    threads and devices stayed with the parent: fork or daemonise before making \
                    the first `Endpoint`, or `exec` after the fork";
     Err(Error::new(ErrorKind::InvalidInput, message))
+}
+
+/// Like [`check`], for the calls that post and poll. A child that made them on an inherited
+/// connection would corrupt the parent's queues.
+#[inline(always)]
+pub fn check_queue() -> io::Result<()> {
+    #[cold]
+    fn refusal() -> io::Result<()> {
+        check().map_err(|forked| io::Error::other(forked.message))
+    }
+    if is_child() { refusal() } else { Ok(()) }
 }

@@ -12,7 +12,7 @@ use super::router::EventRouter;
 use crate::api::connection::Connection;
 use crate::api::device::Device;
 use crate::api::options::Options;
-use crate::api::proof;
+use crate::api::proof::{self, Proof};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::runtime::Runtime;
 use crate::link::{Depths, Handshake, check_private_data};
@@ -42,8 +42,7 @@ struct Parts {
 struct Connecting {
     handshake: Handshake,
     runtime: Runtime,
-    /// Why the card must not be used for atomics, if it has failed its proof.
-    failed_proof: Option<Error>,
+    proof: Proof,
 }
 
 /// The request that an id came with.
@@ -227,13 +226,11 @@ impl Id {
         *has_begun = true;
         // Events are collected from here on, so that none is missed while the proof runs.
         let signals = router.signals();
-        let mut failed_proof = None;
+        let mut proof = Proof::Passed;
         if let Some(device) = raw.device() {
             router.endpoint.0.devices.require_allowed(&*device)?;
             let patience = options.connect_timeout.min(options.accept_timeout) / 2;
-            failed_proof = proof::check(&router.endpoint, &runtime, &device, patience)
-                .await
-                .err();
+            proof = proof::check(&router.endpoint, &runtime, &device, patience).await;
         }
         let request = incoming.as_ref().map(|incoming| &incoming.greeting);
         let begun = Handshake::begin(
@@ -246,7 +243,7 @@ impl Id {
         *handshake = Some(Connecting {
             handshake: runtime.enter(begun).await?,
             runtime,
-            failed_proof,
+            proof,
         });
         Ok(())
     }
@@ -284,7 +281,7 @@ impl Id {
         let Connecting {
             handshake,
             runtime,
-            failed_proof,
+            proof,
         } = self
             .0
             .handshake
@@ -294,9 +291,8 @@ impl Id {
             incoming.permit = None;
         }
         runtime.check()?;
-        let mut link = runtime.within(|| handshake.finish(greeting))?;
-        link.atomic_refusal = failed_proof.or(link.atomic_refusal.take());
-        Ok(Connection::new(link, runtime))
+        let link = runtime.within(|| handshake.finish(greeting))?;
+        Ok(proof.apply(link, runtime))
     }
 
     /// Disconnects at once, which fails all that is pending. The event is `Disconnected`.

@@ -27,6 +27,7 @@ use crate::queue::{Atomic, Update};
 /// Loops that run on one word at the same time, through one connection, share their requests and
 /// take turns fairly. But **other connections can starve a loop**: it fails its swap whenever they
 /// change the word within a round trip, and then pauses and tries again, for as long as that lasts.
+/// So can this connection's own batches and pipelines.
 /// To read and reset a busy counter use [`take`](Self::take), not `swap(0)`.
 ///
 /// If one fails, [`Error::outcome`](crate::Error::outcome) says whether it may have been applied.

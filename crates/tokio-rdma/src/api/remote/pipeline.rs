@@ -3,7 +3,8 @@
 use std::iter::Peekable;
 use std::{fmt, mem, vec};
 
-use futures::future::{join, join_all};
+use futures::future::join;
+use futures::{StreamExt, stream};
 use tokio_rdma_device::Opcode;
 
 use super::atomic::exchanged;
@@ -12,6 +13,9 @@ use crate::api::connection::{Connection, Failure, Route, Source, Step, Submissio
 use crate::base::error::{Error, Result};
 use crate::memory::{Buffer, BufferError, Payload};
 use crate::queue::{Finished, Operation, Sink};
+
+/// How many READs are registered or staged at once. Each takes a task.
+const UNREADY_AT_ONCE: usize = 16;
 
 /// Any number of atomics and READs on one connection, which one task runs in one call.
 ///
@@ -171,7 +175,8 @@ impl<'a> Pipeline<'a> {
             .into_iter()
             .map(|unready| unready.run(connection))
             .collect();
-        let ((), ended) = join(ready, join_all(unready)).await;
+        let unready = stream::iter(unready).buffer_unordered(UNREADY_AT_ONCE);
+        let ((), ended) = join(ready, unready.collect::<Vec<_>>()).await;
 
         let Collector {
             mut results,

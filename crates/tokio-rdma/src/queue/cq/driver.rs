@@ -30,7 +30,7 @@ const SELF_POLLS_FOR_A_NAP: u32 = 32;
 
 /// What one turn found.
 #[derive(Clone, Copy, Debug)]
-struct Turn {
+struct TurnReport {
     status: Status,
     /// There were completions or jobs.
     has_worked: bool,
@@ -129,7 +129,7 @@ impl Driver {
         let waking = poll_fn(|cx| self.poll_wake(is_nap, cx)).await;
         self.self_polls = 0;
         if waking == Waking::News {
-            // What callers did before the news is no reason to nap after it.
+            // The self-polls from before this wake-up must not start another nap.
             self.shard.take_self_polls();
         }
         waking
@@ -140,7 +140,7 @@ impl Driver {
     }
 
     /// Polls once, does the jobs that are due, and wakes the tasks whose operations have ended.
-    fn turn(&mut self) -> Turn {
+    fn turn(&mut self) -> TurnReport {
         let polled = self
             .shard
             .try_poll(Poller::For(self.worker), &mut self.deferred);
@@ -155,7 +155,7 @@ impl Driver {
             woken += self.wake_tasks();
             status = self.inbox().read();
         }
-        Turn {
+        TurnReport {
             status,
             has_worked: polled.count > 0 || has_jobs,
             has_completed: polled.count > 0 || woken > 0,

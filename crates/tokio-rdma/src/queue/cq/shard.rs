@@ -48,6 +48,8 @@ pub(in crate::queue) struct Polled {
     pub(in crate::queue) was_contended: bool,
 }
 
+type InboxCell = Padded<Mutex<Inbox>>;
+
 pub(crate) struct Shard {
     pub(super) polling: Polling,
     pub(super) engine: Engine,
@@ -55,13 +57,13 @@ pub(crate) struct Shard {
     executor: Executor,
     /// Whoever polls holds this until the completions are handed on, which keeps them in order.
     cq: Padded<Mutex<Cq>>,
-    main_inbox: Padded<Mutex<Inbox>>,
+    main_inbox: InboxCell,
     /// An inbox is made, and its driver spawned, when its worker first submits.
-    worker_inboxes: Box<[OnceLock<Box<Padded<Mutex<Inbox>>>>]>,
+    worker_inboxes: Box<[OnceLock<Box<InboxCell>>]>,
     /// How many operations callers have polled for themselves, since the main driver last looked.
     self_polls: Padded<AtomicU32>,
-    admission: Mutex<Admission>,
-    /// It is there if workers have drivers.
+    reservations: Mutex<Reservations>,
+    /// It is there if the runtime has several workers.
     sweeper: Option<Arc<Sweeper>>,
     /// Buffers for the shard's connections, so that those of two shards share no lock.
     pub(crate) pools: Pools,
@@ -78,7 +80,7 @@ pub(in crate::queue) struct Cq {
 }
 
 #[derive(Debug, Default)]
-struct Admission {
+struct Reservations {
     /// The entries of the completion queue that connections have reserved.
     reserved: u32,
     /// It takes no new connection, because it has failed or fallen empty.
@@ -99,7 +101,7 @@ impl Shard {
     ) -> Arc<Self> {
         let has_workers = executor.is_parallel && polling != Polling::Events;
         let workers = if has_workers { LaneId::WORKERS } else { 0 };
-        let sweeper = has_workers.then(Arc::default);
+        let sweeper = executor.is_parallel.then(Arc::default);
         Arc::new(Self {
             polling,
             engine,
@@ -114,7 +116,7 @@ impl Shard {
             main_inbox: Padded(Mutex::new(Inbox::new(sweeper.clone()))),
             worker_inboxes: (0..workers).map(|_| OnceLock::new()).collect(),
             self_polls: Padded::default(),
-            admission: Mutex::default(),
+            reservations: Mutex::default(),
             sweeper,
             pools: Pools::private(),
         })
@@ -160,7 +162,7 @@ impl Shard {
             self.inbox(Some(worker)).alert();
             self.spawn_driver(Some(worker));
             // If the shard has ended meanwhile, this inbox may have been too late to hear of it.
-            if self.admission.lock().reserved == 0 {
+            if self.reservations.lock().reserved == 0 {
                 self.inbox(Some(worker)).end();
             }
         }
@@ -189,11 +191,11 @@ impl Shard {
     /// Reserves room for `entries` completions, so that the queue cannot overrun.
     pub(in crate::queue) fn reserve(self: &Arc<Self>, entries: u32) -> Option<CqReservation> {
         let completions = self.completions()?;
-        let mut admission = self.admission.lock();
-        if admission.is_closed || entries > self.capacity - admission.reserved {
+        let mut reservations = self.reservations.lock();
+        if reservations.is_closed || entries > self.capacity - reservations.reserved {
             return None;
         }
-        admission.reserved += entries;
+        reservations.reserved += entries;
         Some(CqReservation {
             shard: Arc::clone(self),
             completions,
@@ -203,8 +205,8 @@ impl Shard {
 
     /// How many entries are reserved, unless it takes no new connection.
     pub(super) fn load(&self) -> Option<u32> {
-        let admission = self.admission.lock();
-        (!admission.is_closed).then_some(admission.reserved)
+        let reservations = self.reservations.lock();
+        (!reservations.is_closed).then_some(reservations.reserved)
     }
 
     /// Takes a queue off the shard once its pair is gone, with the completions that it left.
@@ -220,7 +222,7 @@ impl Shard {
 
     /// Stops every connection on the shard, and keeps new ones off it.
     pub(crate) fn fail(&self, cause: &Error) {
-        if mem::replace(&mut self.admission.lock().is_closed, true) {
+        if mem::replace(&mut self.reservations.lock().is_closed, true) {
             return;
         }
         let cq = self.cq.0.lock();
@@ -412,11 +414,11 @@ impl CqReservation {
 impl Drop for CqReservation {
     fn drop(&mut self) {
         let shard = &self.shard;
-        let mut admission = shard.admission.lock();
-        admission.reserved -= self.entries;
-        if admission.reserved == 0 {
-            admission.is_closed = true;
-            drop(admission);
+        let mut reservations = shard.reservations.lock();
+        reservations.reserved -= self.entries;
+        if reservations.reserved == 0 {
+            reservations.is_closed = true;
+            drop(reservations);
             shard.cq.0.lock().completions = None;
             shard.drivers().for_each(|driver| shard.inbox(driver).end());
             shard.sweeper.iter().for_each(|sweeper| sweeper.end());

@@ -28,12 +28,12 @@ pub(crate) struct Shards {
     /// How many to spread over on each device and runtime, if not one for each worker.
     spread: Option<usize>,
     polling: Polling,
-    groups: Mutex<Vec<Group>>,
+    groups: Mutex<Vec<ShardGroup>>,
 }
 
 /// The shards of one device on one runtime.
 #[derive(Debug)]
-struct Group {
+struct ShardGroup {
     device: u64,
     runtime: runtime::Id,
     /// The vector of its first shard, so that runtimes of one worker each use different ones.
@@ -75,7 +75,7 @@ impl Shards {
         loop {
             let opening = {
                 let mut groups = self.groups.lock();
-                let group = Group::find(&mut groups, info.id, runtime.id());
+                let group = ShardGroup::find(&mut groups, info.id, runtime.id());
                 let round = group.shards.len() / spread;
                 if (round > 0 || is_frugal)
                     && let Some(reservation) = group.reserve(entries)
@@ -89,7 +89,7 @@ impl Shards {
 
             // The first to come back builds the shard, and the others look for room again.
             let mut groups = self.groups.lock();
-            let group = Group::find(&mut groups, info.id, runtime.id());
+            let group = ShardGroup::find(&mut groups, info.id, runtime.id());
             let is_first = group
                 .opening()
                 .is_some_and(|current| current.ptr_eq(&opening));
@@ -142,7 +142,7 @@ fn capacity(size: u32, entries: u32) -> u32 {
     size.max(entries + 1).next_power_of_two() - 1
 }
 
-impl Group {
+impl ShardGroup {
     /// Finds or adds a group, and drops what has ended.
     fn find(groups: &mut Vec<Self>, device: u64, runtime: runtime::Id) -> &mut Self {
         groups.retain_mut(|group| {

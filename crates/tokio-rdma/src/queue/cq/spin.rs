@@ -102,9 +102,9 @@ impl Spin {
 
 /// Lets other tasks run. `yield_now` has Tokio poll for I/O first, which takes as long as a card's
 /// round trip. Going straight to the back of the run queue does not, but it rouses an idle worker,
-/// so that is only for a task that has just woken others.
-pub(in crate::queue) async fn step_aside(has_woken_others: bool) {
-    if !has_woken_others {
+/// so that is for a task that has just woken others, or that another worker must be able to take.
+pub(in crate::queue) async fn step_aside(stays_queued: bool) {
+    if !stays_queued {
         return yield_now().await;
     }
     let mut has_yielded = false;

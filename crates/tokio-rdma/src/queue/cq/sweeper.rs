@@ -2,8 +2,8 @@
 //!
 //! Tokio cannot move a task to another worker while it is next in line, or after it has yielded. So a
 //! task that blocks its worker can hold up a driver, and with it the operations of tasks elsewhere.
-//! The sweeper never yields, and is woken before the driver is, so it is never in either place for
-//! long. It looks at the drivers each tick, for as long as any of them has work.
+//! The sweeper never yields, and is woken before the driver is, so Tokio can always move it to another
+//! worker. It looks at the drivers each tick, for as long as any of them has work.
 
 use std::future::poll_fn;
 use std::sync::Arc;

@@ -132,13 +132,13 @@ impl Lane {
 
     /// Whether waiting would not make the next chain longer: no reply is due, and no woken task.
     #[inline]
-    pub(in crate::queue) fn expects_no_company(&self) -> bool {
+    pub(in crate::queue) fn has_nothing_to_wait_for(&self) -> bool {
         self.posted == 0 && self.wave.has_passed()
     }
 
     /// Whether the driver should hold the post back for one more turn, for the sake of the wave.
-    pub(in crate::queue) fn is_worth_a_turn(&mut self) -> bool {
-        self.wave.is_worth_a_turn()
+    pub(in crate::queue) fn should_delay_post(&mut self) -> bool {
+        self.wave.should_delay_post()
     }
 
     pub(in crate::queue) fn block(&mut self) {

@@ -38,7 +38,7 @@ impl Wave {
     ///
     /// It does so only while the wave shrinks. A member may never be polled again, so a wave that
     /// has stood still for a turn is written off.
-    pub(in crate::queue) fn is_worth_a_turn(&mut self) -> bool {
+    pub(in crate::queue) fn should_delay_post(&mut self) -> bool {
         if self.has_passed() {
             return false;
         }
@@ -63,10 +63,10 @@ mod tests {
         let mut wave = Wave::default();
         let (prompt, late) = (wave.number(), wave.number());
         wave.grow(2);
-        assert!(wave.is_worth_a_turn());
+        assert!(wave.should_delay_post());
         wave.leave(prompt);
-        assert!(wave.is_worth_a_turn());
-        assert!(!wave.is_worth_a_turn());
+        assert!(wave.should_delay_post());
+        assert!(!wave.should_delay_post());
         assert!(wave.has_passed());
 
         wave.grow(1);

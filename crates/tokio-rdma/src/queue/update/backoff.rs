@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use tokio::task::yield_now;
 use tokio::time::sleep;
 
+use crate::queue::cq::spin::step_aside;
+
 /// A pause comes after this many losses in a row. The first try after it mostly serves to learn the
-/// new value, and the next flushes out this connection's own adds.
+/// new value, and the second may still lose to adds that this connection had already posted.
 const TRIES: u32 = 4;
 /// This many pauses are made of yields, which take about a microsecond each. Tokio's timer has
 /// steps of a millisecond, in which a card would have served a thousand tries.
@@ -49,12 +50,12 @@ impl Backoff {
         self.losses >= TRIES
     }
 
-    pub(super) async fn pause(&mut self) {
+    pub(super) async fn pause(&mut self, is_parallel: bool) {
         match self.next_pause() {
             Pause::Sleep(duration) => sleep(duration).await,
             Pause::Yields(count) => {
                 for _ in 0..count {
-                    yield_now().await;
+                    step_aside(is_parallel).await;
                 }
             }
         }

@@ -7,7 +7,7 @@
 //! polled is left out, so it holds up nobody.
 //!
 //! After a miss the task closes a *gate* for a few tries, at which this connection's adds to the word
-//! wait. So only other connections can starve an update.
+//! wait. So only other connections, and adds in batches and pipelines, can starve an update.
 
 mod backoff;
 mod task;
@@ -21,8 +21,8 @@ use std::task::{Context, Poll, Waker, ready};
 use slab::Slab;
 use tokio_rdma_device::{Opcode, Remote};
 
-use self::task::{Request, Task};
-use self::word::{MemberId, Next, Word};
+use self::task::{Request, SwapTask};
+use self::word::{MemberId, Next, WordUpdates};
 use super::{Atomic, Deferred, Queue};
 use crate::base::error::Outcome;
 use crate::queue::mutex::{Mutex, MutexGuard, Padded};
@@ -51,7 +51,7 @@ struct Entry {
     remote: Remote,
     /// How many [`Update`]s and tasks hold its key.
     users: usize,
-    word: Word,
+    word: WordUpdates,
     has_task: bool,
     /// The task's waker, while it waits for a member to come back.
     awaiting: Option<Waker>,
@@ -78,7 +78,7 @@ impl Table {
                 self.entries.insert(Entry {
                     remote,
                     users: 0,
-                    word: Word::default(),
+                    word: WordUpdates::default(),
                     has_task: false,
                     awaiting: None,
                     request: None,
@@ -256,7 +256,8 @@ impl<'a> Update<'a> {
                 break next;
             };
             drop(table);
-            // A caller that wanted no change should not wait for others to win their swap.
+            // If the closure leaves a value that was just seen unchanged, the update is done, and
+            // need not wait for a swap.
             let was_idle = self
                 .applied
                 .is_some_and(|(input, output)| output.is_none_or(|output| output == input));
@@ -272,9 +273,9 @@ impl<'a> Update<'a> {
         match next {
             Next::End(_) => self.leave(&mut table, &mut deferred),
             _ => {
-                task = self
-                    .key
-                    .and_then(|key| Task::start_if_needed(self.queue, &mut table, key, self.seed))
+                task = self.key.and_then(|key| {
+                    SwapTask::start_if_needed(self.queue, &mut table, key, self.seed)
+                })
             }
         }
         drop(table);

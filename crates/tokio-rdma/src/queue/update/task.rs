@@ -11,12 +11,12 @@ use tokio::time::timeout;
 use tokio_rdma_device::{Opcode, Remote};
 
 use super::backoff::Backoff;
-use super::word::Step;
+use super::word::TaskStep;
 use super::{Entry, Table};
 use crate::base::error::{Outcome, explain};
 use crate::queue::cq::driver::TICK;
 use crate::queue::cq::spin::step_aside;
-use crate::queue::dispatch::Watcher;
+use crate::queue::dispatch::PolledBy;
 use crate::queue::self_poll::{Caller, thread_number};
 use crate::queue::send::{LaneId, SlotId, WORK_LIMIT};
 use crate::queue::{Deferred, Queue};
@@ -38,16 +38,19 @@ impl Request {
 }
 
 #[derive(Debug)]
-pub(super) struct Task {
+pub(super) struct SwapTask {
     queue: Arc<Queue>,
     key: usize,
     remote: Remote,
     backoff: Backoff,
     deferred: Deferred,
+    /// The last swap lost its place in line because a member was dropped. The next one passes the
+    /// line, or callers that keep giving up would starve those that wait.
+    was_withdrawn: bool,
     has_ended: bool,
 }
 
-impl Task {
+impl SwapTask {
     /// A task for the caller to spawn, if the word has work and no task.
     pub(super) fn start_if_needed(
         queue: &Arc<Queue>,
@@ -72,11 +75,15 @@ impl Task {
             remote: entry.remote,
             backoff: Backoff::new(seed.wrapping_add(table.tasks)),
             deferred: Deferred::default(),
+            was_withdrawn: false,
             has_ended: false,
         })
     }
 
     pub(super) async fn run(mut self) {
+        // A task that has called `yield_now` cannot move to another worker, so a member that
+        // blocked this one would hold up the word.
+        let is_parallel = self.queue.shard.is_parallel();
         loop {
             let (step, submitted) = self.next_step();
             if let Some((request, mut caller)) = submitted {
@@ -91,31 +98,34 @@ impl Task {
             }
             let woken = self.wake_members().await;
             match step {
-                Step::End => return,
-                Step::Await => self.await_member().await,
-                _ if self.backoff.pause_is_due() => self.backoff.pause().await,
-                _ => step_aside(self.queue.lanes.callers_help && woken > 0).await,
+                TaskStep::End => return,
+                TaskStep::Await => self.await_member().await,
+                _ if self.backoff.pause_is_due() => self.backoff.pause(is_parallel).await,
+                _ => step_aside(is_parallel || (self.queue.lanes.callers_help && woken > 0)).await,
             }
         }
     }
 
     /// Decides the next step, and submits its atomic if it has one.
-    fn next_step(&mut self) -> (Step, Option<(Request, Caller)>) {
+    fn next_step(&mut self) -> (TaskStep, Option<(Request, Caller)>) {
         let (queue, remote) = (&*self.queue, self.remote);
         // Making a lane can spawn a driver, which must not happen under a lock.
-        let cell = queue.lane_of(thread_number);
+        let cell = match self.was_withdrawn {
+            true => queue.urgent_lane(),
+            false => queue.lane_of(thread_number),
+        };
         let mut table = queue.updates.lock();
         let entry = &mut table.entries[self.key];
         let step = entry.word.step();
         let opcode = match step {
-            Step::Yield | Step::Await => return (step, None),
-            Step::Load => Opcode::FetchAdd { remote, addend: 0 },
-            Step::Swap { expected, new } => Opcode::CompareSwap {
+            TaskStep::Yield | TaskStep::Await => return (step, None),
+            TaskStep::Load => Opcode::FetchAdd { remote, addend: 0 },
+            TaskStep::Swap { expected, new } => Opcode::CompareSwap {
                 remote,
                 expected,
                 new,
             },
-            Step::End => {
+            TaskStep::End => {
                 self.has_ended = true;
                 retire(queue, &mut table, self.key, &mut self.deferred);
                 return (step, None);
@@ -133,15 +143,13 @@ impl Task {
             is_withdrawn: false,
         };
         entry.request = Some(request);
-        queue.post(cell, lane, Watcher::Caller);
-        (
-            step,
-            Some((request, Caller::begin(queue.lanes.callers_help))),
-        )
+        queue.post(cell, lane, PolledBy::Caller);
+        let caller = Caller::begin(queue.lanes.callers_help);
+        (step, Some((request, caller.without_yields())))
     }
 
     /// Claims the result of the step's atomic, and tells the members.
-    fn conclude(&mut self, step: Step) {
+    fn conclude(&mut self, step: TaskStep) {
         let (queue, deferred) = (&*self.queue, &mut self.deferred);
         let entry = &mut queue.updates.lock().entries[self.key];
         let request = entry.request.take().expect("the step has submitted one");
@@ -152,16 +160,17 @@ impl Task {
             .lane
             .claim(request.slot)
             .result;
+        self.was_withdrawn = request.is_withdrawn;
         let mut closes_gate = false;
         match (step, result) {
-            (Step::Swap { expected, .. }, _) if request.is_withdrawn => {
+            (TaskStep::Swap { expected, .. }, _) if request.is_withdrawn => {
                 entry.word.restart(expected, false, deferred)
             }
-            (Step::Swap { expected, .. }, Ok(prior)) if prior == expected => {
+            (TaskStep::Swap { expected, .. }, Ok(prior)) if prior == expected => {
                 self.backoff.won();
                 entry.word.commit(deferred);
             }
-            (Step::Swap { .. }, Ok(prior)) => {
+            (TaskStep::Swap { .. }, Ok(prior)) => {
                 self.backoff.lost();
                 closes_gate = !self.backoff.pause_is_due();
                 entry.word.restart(prior, true, deferred);
@@ -220,7 +229,7 @@ fn retire(queue: &Queue, table: &mut Table, key: usize, deferred: &mut Deferred)
 }
 
 /// A task is dropped before its end only with its runtime, and the connection goes with that.
-impl Drop for Task {
+impl Drop for SwapTask {
     fn drop(&mut self) {
         let (queue, deferred) = (&*self.queue, &mut self.deferred);
         if !self.has_ended {

@@ -44,7 +44,7 @@ enum Stage {
 /// What a member does next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Next {
-    /// It runs its closure on `input`, and [joins](Word::join). If the closure would leave `seen`
+    /// It runs its closure on `input`, and [joins](WordUpdates::join). If the closure would leave `seen`
     /// as it is, the member can end with that value instead.
     Compute {
         input: u64,
@@ -59,10 +59,11 @@ pub(super) enum Next {
 
 /// What the word's task does next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Step {
+pub(super) enum TaskStep {
     /// Members have been woken and are still coming back.
     Yield,
-    /// None of the members that have to start again is back. They get one tick, with the gate as it is.
+    /// None of the members that have to start again is back. The task waits one timer tick for them,
+    /// and leaves the gate open or closed as it was.
     Await,
     Load,
     Swap {
@@ -80,7 +81,7 @@ struct Change {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Word {
+pub(super) struct WordUpdates {
     members: Slab<Member>,
     /// It is absent while the word's value is unknown, and then `forming` holds the uninformed.
     change: Option<Change>,
@@ -95,7 +96,7 @@ pub(super) struct Word {
     should_await: bool,
 }
 
-impl Word {
+impl WordUpdates {
     pub(super) fn add_member(&mut self) -> MemberId {
         self.members_to_come += 1;
         self.members.insert(Member {
@@ -206,32 +207,32 @@ impl Word {
     }
 
     /// Decides the task's next step. After a `Load` or a `Swap`, it must report what came of it.
-    pub(super) fn step(&mut self) -> Step {
+    pub(super) fn step(&mut self) -> TaskStep {
         debug_assert!(self.sent.is_empty());
-        if self.wave.is_worth_a_turn() {
-            return Step::Yield;
+        if self.wave.should_delay_post() {
+            return TaskStep::Yield;
         }
         let are_members_to_come = self.members_to_come > 0;
         match &mut self.change {
             _ if self.forming.is_empty() && are_members_to_come => {
                 match mem::take(&mut self.should_await) {
-                    true => Step::Await,
-                    false => Step::End,
+                    true => TaskStep::Await,
+                    false => TaskStep::End,
                 }
             }
             // The value would be stale by the time that the next member came.
             _ if self.forming.is_empty() => {
                 self.change = None;
-                Step::End
+                TaskStep::End
             }
-            None => Step::Load,
+            None => TaskStep::Load,
             Some(change) => {
                 mem::swap(&mut self.sent, &mut self.forming);
                 self.sent
                     .iter()
                     .for_each(|&id| self.members[id].stage = Stage::Sent);
                 let expected = mem::replace(&mut change.expected, change.new);
-                Step::Swap {
+                TaskStep::Swap {
                     expected,
                     new: change.new,
                 }

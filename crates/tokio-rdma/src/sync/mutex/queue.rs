@@ -16,6 +16,9 @@ use crate::base::error::explain::runtime_gone;
 use crate::base::mutex::Mutex;
 use crate::names::handle::{Handle, ObjectKey, after_yield};
 
+/// What a call comes to. Only `try_lock` can get no offer.
+type Answer = Result<Option<Offer>>;
+
 pub(super) struct LocalQueue {
     pub(super) words: LockWords,
     state: Mutex<QueueState>,
@@ -45,7 +48,7 @@ pub(super) enum Method {
 struct Call {
     method: Method,
     lease: Lease,
-    answer: oneshot::Sender<Result<Option<Offer>>>,
+    answer: oneshot::Sender<Answer>,
     interest: Weak<Interest>,
     interest_ended: oneshot::Receiver<()>,
 }
@@ -94,7 +97,7 @@ impl LocalQueue {
         self: &Arc<Self>,
         method: Method,
         lease: Lease,
-    ) -> Option<(Arc<Interest>, oneshot::Receiver<Result<Option<Offer>>>)> {
+    ) -> Option<(Arc<Interest>, oneshot::Receiver<Answer>)> {
         let mut state = self.state.lock();
         if method == Method::TryLock && state.is_busy() {
             return None;

@@ -8,7 +8,7 @@ use std::{iter, mem};
 use tokio::task::coop;
 use tokio_rdma_device::Opcode;
 
-use super::dispatch::Watcher;
+use super::dispatch::PolledBy;
 use super::lanes::{LaneCell, LaneGuard};
 use super::self_poll::{Caller, thread_number};
 use super::send::{BatchRole, NIL, SlotId};
@@ -16,7 +16,7 @@ use super::{Few, Finished, Operation, Queue};
 use crate::base::error::Outcome;
 
 /// The slots of an operation or a batch, which are cancelled if this is dropped with any in it.
-struct Tickets<'a> {
+struct HeldSlots<'a> {
     queue: &'a Queue,
     cell: &'a LaneCell,
     slots: Few<SlotId>,
@@ -26,19 +26,19 @@ struct Tickets<'a> {
 impl Queue {
     /// Runs any one operation.
     pub(crate) async fn execute(&self, operation: Operation) -> Finished {
-        let mut tickets = Tickets::new(self, operation.urgent, !operation.opcode.needs_receive());
+        let mut held = HeldSlots::new(self, operation.urgent, !operation.opcode.needs_receive());
         {
-            let mut lane = tickets.cell.lock();
+            let mut lane = held.cell.lock();
             if !lane.admits(&operation) {
                 return operation.refused();
             }
-            tickets.caller.polls_for_itself &= lane.lane.is_idle();
-            tickets.slots.push(lane.push(operation, BatchRole::Alone));
-            tickets.dispatch(lane);
+            held.caller.polls_for_itself &= lane.lane.is_idle();
+            held.slots.push(lane.push(operation, BatchRole::Alone));
+            held.dispatch(lane);
         }
         poll_fn(|cx| {
-            let mut lane = ready!(tickets.poll_last(cx));
-            Poll::Ready(lane.lane.claim(tickets.slots.remove(0)))
+            let mut lane = ready!(held.poll_last(cx));
+            Poll::Ready(lane.lane.claim(held.slots.remove(0)))
         })
         .await
     }
@@ -52,25 +52,24 @@ impl Queue {
         let has_message = operations
             .iter()
             .any(|operation| operation.opcode.needs_receive());
-        let mut tickets = Tickets::new(self, false, !has_message);
+        let mut held = HeldSlots::new(self, false, !has_message);
         {
-            let mut lane = tickets.cell.lock();
+            let mut lane = held.cell.lock();
             if !operations.first().is_some_and(|first| lane.admits(first)) {
                 return operations.into_iter().map(Operation::refused).collect();
             }
-            tickets.caller.polls_for_itself &= lane.lane.is_idle();
+            held.caller.polls_for_itself &= lane.lane.is_idle();
             let roles =
                 iter::once(BatchRole::Leads(requests)).chain(iter::repeat(BatchRole::Follows));
             for (operation, role) in operations.into_iter().zip(roles) {
-                tickets.slots.push(lane.push(operation, role));
+                held.slots.push(lane.push(operation, role));
             }
-            tickets.dispatch(lane);
+            held.dispatch(lane);
         }
         poll_fn(|cx| {
-            let mut lane = ready!(tickets.poll_last(cx));
+            let mut lane = ready!(held.poll_last(cx));
             Poll::Ready(
-                tickets
-                    .slots
+                held.slots
                     .drain(..)
                     .map(|slot| lane.lane.claim(slot))
                     .collect(),
@@ -80,8 +79,8 @@ impl Queue {
     }
 }
 
-impl<'a> Tickets<'a> {
-    /// A message never `may_poll`: an answer tends to follow it, for which the driver must be awake.
+impl<'a> HeldSlots<'a> {
+    /// `may_poll` is false for a message: a reply usually follows, and the driver has to receive it.
     fn new(queue: &'a Queue, is_urgent: bool, may_poll: bool) -> Self {
         Self {
             queue,
@@ -97,7 +96,7 @@ impl<'a> Tickets<'a> {
 
     fn dispatch(&self, lane: LaneGuard<'a>) {
         match self.caller.polls_for_itself {
-            true => self.queue.post(self.cell, lane, Watcher::Caller),
+            true => self.queue.post(self.cell, lane, PolledBy::Caller),
             false => self.queue.dispatch(self.cell, lane),
         }
     }
@@ -114,7 +113,7 @@ impl<'a> Tickets<'a> {
     }
 }
 
-impl Drop for Tickets<'_> {
+impl Drop for HeldSlots<'_> {
     fn drop(&mut self) {
         if !self.slots.is_empty() {
             self.queue.cancel(self.cell, &self.slots);
@@ -122,7 +121,7 @@ impl Drop for Tickets<'_> {
     }
 }
 
-/// One atomic. It has a way of its own, on which no payload moves and each poll takes one lock.
+/// One atomic. Atomics have a fast path, which moves no payload and takes one lock for each poll.
 /// Dropping it cancels the operation.
 #[derive(Debug)]
 pub(crate) struct Atomic<'a> {
@@ -195,7 +194,7 @@ impl<'a> Atomic<'a> {
         self.caller.polls_for_itself = lane.lane.is_idle();
         (self.cell, self.slot) = (Some(cell), lane.push_atomic(opcode, None));
         match self.caller.polls_for_itself {
-            true => self.queue.post(cell, lane, Watcher::Caller),
+            true => self.queue.post(cell, lane, PolledBy::Caller),
             false => self.queue.dispatch(cell, lane),
         }
         self.poll_slowly(cell, cx)
