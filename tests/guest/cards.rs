@@ -167,6 +167,13 @@ fn irdma_accepts_with_the_depths_that_the_peer_really_offered() {
 }
 
 #[test]
+fn a_card_works_although_librdmacm_cannot_list_the_devices() {
+    on_cards(&["no-list"], async {
+        assert_reads(&pair(Options::new(), readable).await.0).await;
+    });
+}
+
+#[test]
 fn efa_is_not_taken_for_infiniband() {
     let is_parent = on_cards(&["efa"], async {
         let error = Endpoint::builder()

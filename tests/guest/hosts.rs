@@ -293,6 +293,19 @@ fn the_child_of_a_fork_is_told_at_once_and_the_parent_goes_on() {
 }
 
 #[test]
+fn doctor_warns_of_an_interface_in_a_vrf() {
+    alone(async {
+        let _device = plug_in(ADD_ADDRESS);
+        let _vrf = Change::new(
+            "ip link add blue up type vrf table 7; ip link set own0 master blue",
+            "ip link delete blue",
+        );
+        let report = Process::run(tokio_rdma("doctor")).lines.join("\n");
+        assert_says(&report, &["own0 is in a VRF", "ip link set own0 nomaster"]);
+    });
+}
+
+#[test]
 fn different_mtus_are_named_by_a_transfer_and_by_doctor() {
     alone(async {
         // With this rule, a client that names no source crosses the link too.

@@ -7,11 +7,13 @@
 //   erdma     iWARP that reports no depths with a reply, and cannot listen on IPv6
 //   irdma     iWARP that reports an accepted connection's depths only once it is established
 //   efa       a device without reliable connections
+//   no-list   librdmacm before rdma-core 38, beside a device that cannot be opened
 //
 // Each registration with relaxed ordering is printed, for the tests to read.
 #define ibv_query_device model_query_device
 #define rdma_bind_addr model_bind_addr
 #define rdma_listen model_listen
+#define rdma_get_devices model_get_devices
 #define rdma_resolve_addr model_resolve_addr
 #define rdma_create_qp_ex model_create_qp_ex
 #define rdma_get_cm_event model_get_cm_event
@@ -20,6 +22,7 @@
 #undef ibv_query_device
 #undef rdma_bind_addr
 #undef rdma_listen
+#undef rdma_get_devices
 #undef rdma_resolve_addr
 #undef rdma_create_qp_ex
 #undef rdma_get_cm_event
@@ -51,6 +54,10 @@ int ibv_query_device(struct ibv_context *c, struct ibv_device_attr *a) {
   if (is("erdma")) a->vendor_id = 0x1ded;
   if (is("irdma")) a->vendor_id = 0x8086, a->atomic_cap = IBV_ATOMIC_NONE;
   return 0;
+}
+
+struct ibv_context **rdma_get_devices(int *count) {
+  return is("no-list") ? (errno = ENODEV, NULL) : model_get_devices(count);
 }
 
 int rdma_bind_addr(struct rdma_cm_id *id, struct sockaddr *addr) {

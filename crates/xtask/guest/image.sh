@@ -9,7 +9,7 @@
 set -euo pipefail
 init=$1 driver=$2 suites=$3
 shift 3
-modules=(virtio_pci 9pnet_virtio 9p overlay veth rdma_ucm sch_netem)
+modules=(virtio_pci 9pnet_virtio 9p overlay veth vrf rdma_ucm sch_netem)
 
 mkdir work && cd work
 # Debian 12 ships /bin and /lib, and Debian 13 ships them under /usr.

@@ -74,7 +74,11 @@ fn the_way_to_serve_is_shown_step_by_step() {
     let steps = [
         "lookup", "address", "route", "connect", "depths", "offer", "atomics",
     ];
-    assert_eq!(checks(&report, "ok"), steps);
+    let on_verbs = (fabric() == Fabric::Verbs).then_some("mtu");
+    assert_eq!(
+        checks(&report, "ok"),
+        [&steps[..], on_verbs.as_slice()].concat()
+    );
     assert_prints(
         &run(&format!("doctor {addr}")),
         0,

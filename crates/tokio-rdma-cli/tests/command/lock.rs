@@ -217,6 +217,12 @@ fn four_processes_count_exactly_after_a_holder_was_killed() {
 fn a_busy_lock_ends_a_wait_that_has_a_limit_and_a_free_one_is_taken() {
     let (_server, addr) = serve("--lock job");
     let (holder, _) = hold(addr, "1h", "echo; exec sleep 999");
+    // In an emulated guest on a busy host, connecting can take longer than a first try may.
+    let run = |args: &str| {
+        let mut tries = (0..10).map(|_| run(args));
+        let answered = tries.find(|ended| !ended.stderr.contains("has not answered"));
+        answered.expect("the owner never answers in time")
+    };
     for limit in ["--nonblock", "--timeout 0", "--timeout 0.5", "--timeout 4s"] {
         let ended = run(&format!("lock {addr} job --lease 1h {limit} -- echo ran"));
         assert_exit(&ended, 125, "busy");

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use tokio_rdma_device::{DeviceInfo, Transport};
+use tokio_rdma_device::Transport;
 
 use super::device::quirks::{BROADCOM, HUAWEI, INTEL};
 use super::device::{GUID_CURE, VerbsDevice};
@@ -52,7 +52,11 @@ pub fn of(device: &VerbsDevice) -> Vec<Fault> {
         faults.push(Fault::NoGuid { cure: GUID_CURE });
     }
     if let Some(installed) = sys::library_path().as_deref().and_then(release_of) {
-        faults.extend(bugs(&device.info, installed));
+        faults.extend(bugs(
+            device.info.card_vendor,
+            device.info.transport,
+            installed,
+        ));
     }
     let names = device
         .current_ports()
@@ -63,11 +67,9 @@ pub fn of(device: &VerbsDevice) -> Vec<Fault> {
     faults
 }
 
-fn bugs(device: &DeviceInfo, installed: u32) -> impl Iterator<Item = Fault> {
+fn bugs(vendor: Option<u32>, transport: Transport, installed: u32) -> impl Iterator<Item = Fault> {
     // Intel's cards have immediate data on RoCE only, and the other vendors have no iWARP.
-    let vendor = device
-        .card_vendor
-        .filter(|_| device.transport == Transport::InfiniBand);
+    let vendor = vendor.filter(|_| transport == Transport::InfiniBand);
     BUGS.iter()
         .filter(move |bug| Some(bug.vendor) == vendor && bug.releases.contains(&installed))
         .map(move |bug| Fault::OldLibrary {
@@ -89,6 +91,19 @@ fn release_of(library: &Path) -> Option<u32> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn each_card_is_warned_up_to_its_least_release_and_no_further() {
+        let count = |vendor, transport, release| bugs(Some(vendor), transport, release).count();
+        for (vendor, least) in [(BROADCOM, 57), (INTEL, 44), (HUAWEI, 61)] {
+            for release in 28..70 {
+                let is_warned = count(vendor, Transport::InfiniBand, release) > 0;
+                assert_eq!(is_warned, release < least, "{vendor:#x} with {release}");
+            }
+        }
+        assert_eq!(count(HUAWEI, Transport::InfiniBand, 54), 2);
+        assert_eq!(count(INTEL, Transport::Iwarp, 28), 0);
+    }
 
     #[test]
     fn the_release_is_read_from_the_librarys_name() {

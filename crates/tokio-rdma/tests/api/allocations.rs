@@ -1,5 +1,7 @@
 //! Once warm, an operation allocates nothing on the thread that runs it and its driver.
 
+use std::time::Duration;
+
 use test_support::allocations;
 use tokio_rdma::{Options, Result};
 
@@ -60,6 +62,23 @@ fn atomics_allocate_nothing() {
             Ok(())
         });
     }
+}
+
+#[test]
+fn keep_alives_allocate_nothing() {
+    run(async {
+        let often = Options::new().keep_alive(Some(Duration::from_millis(1)));
+        let pair = pair_with(often, Options::new().keep_alive(None)).await?;
+        let next_keep_alive = || async {
+            let sent = pair.client.stats().requests;
+            while pair.client.stats().requests == sent {
+                tokio::task::yield_now().await;
+            }
+            Ok(())
+        };
+        assert_settles("a keep-alive", next_keep_alive).await;
+        Ok(())
+    });
 }
 
 #[test]

@@ -1,8 +1,6 @@
 //! Statistics, metrics, logs, and what an idle endpoint does.
 
-use std::io;
-use std::sync::{Arc, Mutex};
-
+use test_support::Log;
 use tokio::runtime::Handle;
 use tokio_rdma::{Options, Polling};
 
@@ -82,41 +80,18 @@ fn an_idle_endpoint_lets_its_runtime_sleep() {
     }
 }
 
-#[derive(Clone, Default)]
-pub struct Log(Arc<Mutex<Vec<u8>>>);
-
-impl Log {
-    /// Takes all that this process logs, down to `DEBUG`.
-    pub fn capture() -> Self {
-        let log = Self::default();
-        let writer = log.clone();
-        let subscriber = tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG);
-        subscriber
-            .with_ansi(false)
-            .with_writer(move || writer.clone())
-            .init();
-        log
-    }
-
-    pub fn text(&self) -> String {
-        String::from_utf8(self.0.lock().unwrap().clone()).unwrap()
-    }
-}
-
-impl io::Write for Log {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.lock().unwrap().write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
+/// Takes all that this process logs, down to `DEBUG`.
+pub fn capture_log() -> Log {
+    let log = Log::default();
+    let subscriber = tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG);
+    subscriber.with_ansi(false).with_writer(log.writer()).init();
+    log
 }
 
 #[test]
 fn each_change_of_state_is_logged_in_the_connections_span_and_no_operation_is() {
     in_own_process(&[], || {
-        let log = Log::capture();
+        let log = capture_log();
         run(async move {
             let pair = pair().await?;
             let before = log.text();

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio_rdma::{Endpoint, Fabric, Options, Polling};
 
-use crate::observability::Log;
+use crate::observability::capture_log;
 use crate::support::*;
 
 const VARIABLE: &str = "TOKIO_RDMA_FABRIC";
@@ -145,7 +145,7 @@ fn a_misspelt_fabric_is_an_error() {
 #[test]
 fn only_auto_falls_back_and_it_logs_its_choice() {
     in_own_process(&[(VARIABLE, "")], || {
-        let log = Log::capture();
+        let log = capture_log();
         let auto = Endpoint::builder()
             .fabric(Fabric::Auto)
             .build()

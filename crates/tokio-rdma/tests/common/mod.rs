@@ -199,3 +199,11 @@ impl Pair {
         assert_eq!(self.region.load_u64(0).unwrap(), before.wrapping_add(1));
     }
 }
+
+/// Takes the warnings of this thread, for as long as the guard lives.
+pub fn capture_warnings() -> (test_support::Log, tracing::subscriber::DefaultGuard) {
+    let log = test_support::Log::default();
+    let subscriber = tracing_subscriber::fmt().with_max_level(tracing::Level::WARN);
+    let subscriber = subscriber.with_writer(log.writer()).finish();
+    (log, tracing::subscriber::set_default(subscriber))
+}

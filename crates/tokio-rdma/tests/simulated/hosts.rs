@@ -261,3 +261,23 @@ fn an_endpoint_that_names_a_device_uses_no_other() {
         Ok(())
     });
 }
+
+#[test]
+fn an_owner_is_warned_only_if_the_device_of_its_own_atomics_is_a_guess() {
+    with_two_server_devices(async |world| {
+        for (endpoint, warnings) in [
+            (world.server.builder().device("sim1").build()?, 0),
+            (world.server.endpoint(), 1),
+        ] {
+            let (log, _capturing) = capture_warnings();
+            endpoint.share(8, Access::ATOMIC)?.atomic_u64(0).await?;
+            let text = log.text();
+            assert_eq!(
+                text.matches("TOKIO_RDMA_DEVICE").count(),
+                warnings,
+                "{text}"
+            );
+        }
+        Ok(())
+    });
+}

@@ -1,8 +1,5 @@
 //! Named handles under one fault at a time, on a simulated network.
 
-use std::io;
-use std::sync::{Arc, Mutex};
-
 use futures::future::join_all;
 use tokio::time::{Instant, sleep};
 use tokio_rdma::names::Client;
@@ -142,12 +139,7 @@ fn the_owners_own_handles_heal_when_their_connection_has_ended() {
 #[test]
 fn the_owner_warns_of_clients_that_it_turns_away_without_a_flood() {
     simulate(0..1, async |world| {
-        let log = Log::default();
-        let writer = log.clone();
-        let subscriber = tracing_subscriber::fmt().with_max_level(tracing::Level::WARN);
-        let _logging = tracing::subscriber::set_default(
-            subscriber.with_writer(move || writer.clone()).finish(),
-        );
+        let (log, _capturing) = capture_warnings();
         let revoked = world.owner.endpoint.share(8, Access::READ)?;
         world
             .owner
@@ -161,25 +153,12 @@ fn the_owner_warns_of_clients_that_it_turns_away_without_a_flood() {
             assert!(client.open_region("revoked").await.is_err());
             sleep(ms(500)).await;
         }
-        let log = String::from_utf8(log.0.lock().unwrap().clone()).unwrap();
+        let log = log.text();
         for phrase in ["away: the peer is not a client", "cannot open \"revoked\""] {
             assert_eq!(log.matches(phrase).count(), 2, "{log}");
         }
         Ok(())
     });
-}
-
-#[derive(Clone, Default)]
-struct Log(Arc<Mutex<Vec<u8>>>);
-
-impl io::Write for Log {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.lock().unwrap().write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
 }
 
 #[test]

@@ -301,9 +301,11 @@ impl Lane {
         }
     }
 
-    /// Gives back all its memory, if it holds no operation.
+    /// Gives back all its memory, if it holds no operation. The shared lane keeps the little that a
+    /// keep-alive needs, so that an idle connection does not allocate for each.
     pub(in crate::queue) fn trim(&mut self) {
-        if self.slots.are_all_free() {
+        let is_minimal = self.slots.len() == 1 && self.chain.requests.capacity() <= 4;
+        if self.slots.are_all_free() && !(self.id == LaneId::SHARED && is_minimal) {
             *self = Self::new(self.id);
         }
     }

@@ -202,6 +202,11 @@ impl Slots {
         self.slots.iter_mut()
     }
 
+    /// How many slots there are, free ones included.
+    pub(super) fn len(&self) -> usize {
+        self.slots.len()
+    }
+
     pub(super) fn are_all_free(&self) -> bool {
         self.slots.iter().all(|slot| slot.stage == Stage::Free)
     }
