@@ -60,13 +60,29 @@ impl Deferred {
         }
     }
 
+    #[inline(never)]
+    fn wake_all(&mut self) {
+        let mut wakers = self.wakers.drain(..);
+        // After a panic this goes on with the next one.
+        while wakers.len() > 0 {
+            catch_panic(|| wakers.by_ref().for_each(Waker::wake));
+        }
+    }
+
     /// Wakes and drops. A waker or a destructor that panics must not cost other operations their
     /// wake-up, or other connections their driver, so each panic is caught.
-    #[inline]
+    #[inline(always)]
     pub(super) fn run(&mut self) {
         if !self.wakers.is_empty() {
-            self.wake_some(usize::MAX);
+            self.wake_all();
         }
+        if !(self.stale_wakers.is_empty() && self.payloads.is_empty()) {
+            self.drop_discarded();
+        }
+    }
+
+    #[cold]
+    fn drop_discarded(&mut self) {
         while let Some(waker) = self.stale_wakers.pop() {
             catch_panic(|| drop(waker));
         }

@@ -99,12 +99,17 @@ impl Queue {
     }
 
     /// Tells the lane's driver whether the lane is busy, and gives it a job if there is work to do.
+    #[inline]
     pub(super) fn schedule(&self, lane: &mut LaneState) {
         let is_busy = !lane.lane.is_idle();
         let needs_job = !lane.has_job && (lane.lane.may_post() || lane.lane.has_results());
-        if !needs_job && is_busy == lane.is_watched {
-            return;
+        if needs_job || is_busy != lane.is_watched {
+            self.tell_driver(lane, is_busy, needs_job);
         }
+    }
+
+    #[inline(never)]
+    fn tell_driver(&self, lane: &mut LaneState, is_busy: bool, needs_job: bool) {
         let id = lane.lane.id();
         let mut inbox = self.shard.inbox(id.worker());
         match (lane.is_watched, is_busy) {
@@ -132,7 +137,8 @@ impl Queue {
         }
     }
 
-    /// Gives the lanes the results of all requests up to `last`, which have succeeded.
+    /// Gives the lanes the results of all requests up to `last`, which have succeeded. False if it
+    /// came to an atomic whose result the device has left out.
     #[inline]
     pub(super) fn retire(
         &self,
@@ -141,25 +147,27 @@ impl Queue {
         stats: &mut Stats,
         poller: Poller,
         deferred: &mut Deferred,
-    ) {
+    ) -> bool {
         while let oldest = send.in_flight().head()
             && oldest <= last
         {
             let id = send.in_flight().get(oldest).lane;
             let lane = &mut *self.lanes.get(id).lock();
-            send.retire(last, &mut lane.lane, stats);
             let is_anothers = match poller {
                 Poller::For(worker) => id.worker().is_some() && id.worker() != worker,
                 Poller::ForAll => false,
             };
             // A lane that no driver watches has a caller that polls for itself, and no task to wake.
-            if !(is_anothers && lane.is_watched) {
-                lane.lane.deliver(deferred);
+            let delivers = !(is_anothers && lane.is_watched);
+            let deferred = delivers.then_some(&mut *deferred);
+            if !lane.lane.retire(send, last, stats, deferred) {
+                return false;
             }
             if lane.is_watched || lane.lane.has_results() {
                 self.schedule(lane);
             }
         }
+        true
     }
 
     /// Changes a lane in a way that can take operations out of its line.

@@ -145,16 +145,21 @@ impl<'a> Atomic<'a> {
     }
 
     #[inline(always)]
+    pub(crate) fn queue(&self) -> &'a Queue {
+        self.queue
+    }
+
+    #[inline(always)]
     pub(crate) fn is_submitted(&self) -> bool {
         self.cell.is_some()
     }
 
     /// The first poll. If it stays pending and is not [submitted](Self::is_submitted), the next poll
-    /// is a first one again.
+    /// is a first one again. `opcode` is a function so that it is built in its slot, and not copied.
     #[inline(always)]
     pub(crate) fn poll_submit(
         &mut self,
-        opcode: Opcode,
+        opcode: impl Fn() -> Opcode,
         is_urgent: bool,
         cx: &mut Context<'_>,
     ) -> Poll<Result<u64, Outcome>> {
@@ -164,9 +169,8 @@ impl<'a> Atomic<'a> {
         } else {
             queue.lane_of(thread_number)
         };
-        self.caller = Caller::begin(queue.lanes.callers_help);
-        if self.caller.polls_for_itself {
-            return self.poll_submit_alone(cell, opcode, cx);
+        if self.caller.enter() && queue.lanes.callers_help {
+            return self.poll_submit_alone(cell, opcode(), cx);
         }
         let waker = cx.waker().clone();
         let mut lane = cell.lock();
@@ -192,7 +196,7 @@ impl<'a> Atomic<'a> {
             return self.poll_refusal(cell, cx);
         }
         self.caller.polls_for_itself = lane.lane.is_idle();
-        (self.cell, self.slot) = (Some(cell), lane.push_atomic(opcode, None));
+        (self.cell, self.slot) = (Some(cell), lane.push_atomic(|| opcode, None));
         match self.caller.polls_for_itself {
             true => self.queue.post(cell, lane, PolledBy::Caller),
             false => self.queue.dispatch(cell, lane),
@@ -215,9 +219,7 @@ impl<'a> Atomic<'a> {
     /// Any later poll. Like an `async` block, it panics if it is polled after it has ended.
     #[inline(always)]
     pub(crate) fn poll_result(&mut self, cx: &mut Context<'_>) -> Poll<Result<u64, Outcome>> {
-        let Some(cell) = self.cell.filter(|_| self.slot != NIL) else {
-            panic!("the future of an atomic was polled after it had completed");
-        };
+        let cell = self.cell.expect("it has been submitted");
         if !self.caller.polls_for_itself {
             let prior = cell.lock().lane.claim_prior(self.slot);
             if let Some(prior) = prior {
@@ -231,6 +233,10 @@ impl<'a> Atomic<'a> {
 
     #[inline(never)]
     fn poll_slowly(&mut self, cell: &LaneCell, cx: &mut Context<'_>) -> Poll<Result<u64, Outcome>> {
+        assert!(
+            self.slot != NIL,
+            "the future of an atomic was polled after it had completed"
+        );
         let mut lane = ready!(
             self.queue
                 .poll_finished(cell, self.slot, &mut self.caller, cx)
@@ -251,7 +257,7 @@ impl<'a> Atomic<'a> {
     ) -> Poll<Result<u64, Outcome>> {
         match self.is_submitted() {
             true => self.poll_result(cx),
-            false => self.poll_submit(opcode, false, cx),
+            false => self.poll_submit(|| opcode, false, cx),
         }
     }
 }

@@ -71,8 +71,12 @@ impl LaneState {
     }
 
     #[inline(always)]
-    pub(super) fn push_atomic(&mut self, opcode: Opcode, waker: Option<Waker>) -> SlotId {
-        let will_combine = match opcode {
+    pub(super) fn push_atomic(
+        &mut self,
+        opcode: impl Fn() -> Opcode,
+        waker: Option<Waker>,
+    ) -> SlotId {
+        let will_combine = match opcode() {
             Opcode::FetchAdd { remote, .. } if self.combines => {
                 self.last_word.replace(remote.addr) == Some(remote.addr)
             }

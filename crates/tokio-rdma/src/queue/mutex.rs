@@ -63,10 +63,11 @@ mod polled {
             while self.0.load(Ordering::Relaxed) || !self.try_lock() {
                 tries = tries.saturating_add(1);
                 match tries {
-                    ..64 => hint::spin_loop(),
-                    64..256 => thread::yield_now(),
+                    // Looking less often lets the holder keep the cache lines for its next turns.
+                    ..8 => (0..1 << tries.min(4)).for_each(|_| hint::spin_loop()),
+                    8..200 => thread::yield_now(),
                     // The holder is off its CPU, and a yield does not help one of lower priority.
-                    256.. => thread::sleep(Duration::from_micros(20)),
+                    200.. => thread::sleep(Duration::from_micros(20)),
                 }
             }
         }

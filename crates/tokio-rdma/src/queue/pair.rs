@@ -222,8 +222,10 @@ impl Queue {
         for completion in completions {
             if WrId(completion.id).is_receive() {
                 state.complete_receive(completion, deferred);
-            } else if let Some(last) = state.complete_send(completion) {
-                self.retire(&mut state.send, last, &mut state.stats, poller, deferred);
+            } else if let Some(last) = state.complete_send(completion)
+                && !self.retire(&mut state.send, last, &mut state.stats, poller, deferred)
+            {
+                state.fail_send(Some(explain::missing_result()));
             }
         }
         self.offer_room(&mut state.send);
@@ -502,16 +504,19 @@ impl State {
             self.stop(Some(explain::stray_completion(completion)));
             return None;
         }
-        let cause = if completion.status != Status::SUCCESS {
-            explain::completion(completion, in_flight.get(sequence).verb)
-        } else if in_flight.lacks_a_result(sequence) {
-            Some(explain::missing_result())
-        } else {
-            return (!self.has_failed_send).then_some(sequence);
-        };
+        if completion.status != Status::SUCCESS {
+            self.fail_send(explain::completion(
+                completion,
+                in_flight.get(sequence).verb,
+            ));
+        }
+        (!self.has_failed_send).then_some(sequence)
+    }
+
+    #[cold]
+    fn fail_send(&mut self, cause: Option<Error>) {
         self.has_failed_send = true;
         self.stop(cause);
-        None
     }
 }
 

@@ -113,7 +113,7 @@ impl PipelineRun<'_> {
             for (opcode, slot) in opcodes.iter().zip(&mut slots) {
                 *slot = match self.next_read(opcode) {
                     Some(read) => lane.lane.push(read, BatchRole::Follows),
-                    None => lane.lane.push_bare(*opcode, BatchRole::Follows, None),
+                    None => lane.lane.push_bare(|| *opcode, BatchRole::Follows, None),
                 };
             }
             lane.count_submitted(opcodes.len() as u32);

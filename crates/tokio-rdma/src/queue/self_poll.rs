@@ -85,16 +85,19 @@ pub(super) struct Caller {
 }
 
 impl Caller {
-    #[inline(always)]
     pub(super) fn begin(may_poll: bool) -> Self {
+        let mut caller = Self::default();
+        caller.polls_for_itself = caller.enter() && may_poll;
+        caller
+    }
+
+    /// Counts the call, and says whether the thread's recent operations have been alone.
+    #[inline(always)]
+    pub(super) fn enter(&mut self) -> bool {
         THREAD.with(|thread| {
-            let serial = thread.submitted.get().wrapping_add(1);
-            thread.submitted.set(serial);
-            Self {
-                serial,
-                polls_for_itself: thread.streak_to_go.get() == 0 && may_poll,
-                has_yielded: false,
-            }
+            self.serial = thread.submitted.get().wrapping_add(1);
+            thread.submitted.set(self.serial);
+            thread.streak_to_go.get() == 0
         })
     }
 

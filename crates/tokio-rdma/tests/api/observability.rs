@@ -1,5 +1,7 @@
 //! Statistics, metrics, logs, and what an idle endpoint does.
 
+use std::sync::{Arc, Mutex};
+
 use test_support::Log;
 use tokio::runtime::Handle;
 use tokio_rdma::{Options, Polling};

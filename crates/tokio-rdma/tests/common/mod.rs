@@ -201,6 +201,7 @@ impl Pair {
 }
 
 /// Takes the warnings of this thread, for as long as the guard lives.
+#[allow(dead_code, reason = "only the simulated suites run on one thread")]
 pub fn capture_warnings() -> (test_support::Log, tracing::subscriber::DefaultGuard) {
     let log = test_support::Log::default();
     let subscriber = tracing_subscriber::fmt().with_max_level(tracing::Level::WARN);

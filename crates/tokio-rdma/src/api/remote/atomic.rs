@@ -68,19 +68,19 @@ impl RemoteAtomicU64 {
     /// See [cancel safety](Self#cancel-safety).
     #[inline]
     pub fn fetch_add(&self, value: u64) -> impl Future<Output = Result<u64>> + Send {
-        self.run("fetch_add", move |word| word.add(value))
+        self.run(move |word| ("fetch_add", word.add(value)))
     }
 
     /// Subtracts `value`, and returns the prior value. See [cancel safety](Self#cancel-safety).
     #[inline]
     pub fn fetch_sub(&self, value: u64) -> impl Future<Output = Result<u64>> + Send {
-        self.run("fetch_sub", move |word| word.add(value.wrapping_neg()))
+        self.run(move |word| ("fetch_sub", word.add(value.wrapping_neg())))
     }
 
     /// The value, as an add of 0 finds it. Dropping the future changes nothing.
     #[inline]
     pub fn load(&self) -> impl Future<Output = Result<u64>> + Send {
-        self.run("load", |word| word.add(0))
+        self.run(|word| ("load", word.add(0)))
     }
 
     /// Stores `new` if the value is `current`. Returns the prior value: as `Ok` if it was
@@ -88,7 +88,7 @@ impl RemoteAtomicU64 {
     #[inline]
     pub async fn compare_exchange(&self, current: u64, new: u64) -> Result<Result<u64, u64>> {
         let prior = self
-            .run("compare_exchange", |word| word.exchange(current, new))
+            .run(|word| ("compare_exchange", word.exchange(current, new)))
             .await?;
         Ok(exchanged(prior, current))
     }
@@ -165,17 +165,17 @@ impl RemoteAtomicU64 {
     pub async fn take(&self) -> Result<u64> {
         let count = |value: u64| value.cast_signed().max(0).cast_unsigned();
         // Whatever becomes of the load, nothing has been subtracted.
-        let found = self.run("take", |word| word.add(0)).await;
+        let found = self.run(|word| ("take", word.add(0))).await;
         let found = count(found.map_err(|error| error.with_outcome(Outcome::NotApplied))?);
         if found == 0 {
             return Ok(0);
         }
         let prior = self
-            .run("take", |word| word.add(found.wrapping_neg()))
+            .run(|word| ("take", word.add(found.wrapping_neg())))
             .await?;
         let taken = count(prior).min(found);
         if taken < found {
-            let refund = self.run("take", |word| word.add(found - taken)).await;
+            let refund = self.run(|word| ("take", word.add(found - taken))).await;
             refund.map_err(|error| error.with_outcome(Outcome::Unknown))?;
         }
         Ok(taken)
@@ -213,13 +213,12 @@ impl RemoteAtomicU64 {
     }
 
     #[inline(always)]
-    fn run<F: Fn(&Self) -> Opcode>(&self, name: &'static str, opcode: F) -> AtomicFuture<'_, F> {
+    fn run<F: Fn(&Self) -> Request>(&self, request: F) -> AtomicFuture<'_, F> {
         AtomicFuture {
             word: self,
             atomic: Atomic::new(&self.connection.0.link.queue),
             has_waited: false,
-            name,
-            opcode,
+            request,
         }
     }
 
@@ -264,30 +263,34 @@ impl RemoteAtomicU64 {
     }
 }
 
+/// The name of a method, for its errors, and its atomic.
+type Request = (&'static str, Opcode);
+
 /// One atomic. It is written by hand, since each layer of `async fn` costs tens of instructions.
 struct AtomicFuture<'a, F> {
     word: &'a RemoteAtomicU64,
     atomic: Atomic<'a>,
     /// It has let an update of its word go first, which it does only once.
     has_waited: bool,
-    name: &'static str,
-    opcode: F,
+    /// It is a function, so that what is constant in it takes no room and no stores.
+    request: F,
 }
 
-impl<F: Fn(&RemoteAtomicU64) -> Opcode + Unpin> Future for AtomicFuture<'_, F> {
+impl<F: Fn(&RemoteAtomicU64) -> Request + Unpin> Future for AtomicFuture<'_, F> {
     type Output = Result<u64>;
 
     #[inline(always)]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<u64>> {
         let this = self.get_mut();
         let (word, connection) = (this.word, &this.word.connection);
+        let (name, _) = (this.request)(word);
         let polled = if this.atomic.is_submitted() {
             this.atomic.poll_result(cx)
         } else {
-            ready!(word.poll_usable(this.name, cx))?;
-            let (queue, opcode) = (&connection.0.link.queue, (this.opcode)(word));
+            ready!(word.poll_usable(name, cx))?;
+            let (queue, opcode) = (this.atomic.queue(), || (this.request)(word).1);
             if queue.has_closed_gates()
-                && matches!(opcode, Opcode::FetchAdd { addend: 1.., .. })
+                && matches!(opcode(), Opcode::FetchAdd { addend: 1.., .. })
                 && !mem::replace(&mut this.has_waited, true)
                 && queue.waits_at_gate(word.remote, cx.waker())
             {
@@ -295,7 +298,7 @@ impl<F: Fn(&RemoteAtomicU64) -> Opcode + Unpin> Future for AtomicFuture<'_, F> {
             }
             this.atomic.poll_submit(opcode, word.is_urgent, cx)
         };
-        polled.map_err(|outcome| connection.failed(this.name, Failure::Ended(outcome)))
+        polled.map_err(|outcome| connection.failed(name, Failure::Ended(outcome)))
     }
 }
 

@@ -149,9 +149,10 @@ impl Driver {
         }
         let mut woken = self.wake_tasks();
         let mut status = self.inbox().read();
-        let has_jobs = status.has_jobs;
+        let has_jobs = status.job_count > 0;
         if has_jobs {
-            self.shard.do_jobs(self.worker, &mut self.deferred);
+            self.shard
+                .do_jobs(self.worker, status.job_count, &mut self.deferred);
             woken += self.wake_tasks();
             status = self.inbox().read();
         }
@@ -160,7 +161,7 @@ impl Driver {
             has_worked: polled.count > 0 || has_jobs,
             has_completed: polled.count > 0 || woken > 0,
             woken,
-            is_unfinished: polled.may_have_more || status.has_jobs,
+            is_unfinished: polled.may_have_more || status.job_count > 0,
             was_contended: polled.was_contended,
         }
     }

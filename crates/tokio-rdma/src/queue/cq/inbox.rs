@@ -63,7 +63,7 @@ pub(in crate::queue) struct Inbox {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Status {
     pub(super) expecting: Expecting,
-    pub(super) has_jobs: bool,
+    pub(super) job_count: usize,
     pub(super) has_ended: bool,
     /// For the main driver: the driver of a worker is awake, and polls the completion queue.
     pub(super) is_covered: bool,
@@ -152,6 +152,7 @@ impl Inbox {
     }
 
     /// Only the driver calls this. Whatever arrives afterwards ends its next sleep.
+    #[inline]
     pub(super) fn read(&mut self) -> Status {
         (self.has_news, self.has_turned, self.is_napping) = (false, true, false);
         self.set_active(true);
@@ -162,7 +163,7 @@ impl Inbox {
                 (0, _) => Expecting::Messages,
                 _ => Expecting::Replies,
             },
-            has_jobs: !self.jobs.is_empty(),
+            job_count: self.jobs.len(),
             has_ended: self.has_ended,
             is_covered: self.workers_awake > 0,
             is_relied_on: self.workers_waiting > 0 && !self.has_failed,

@@ -312,10 +312,9 @@ impl Shard {
         });
     }
 
-    /// Does some of the jobs in a driver's inbox. One that has to wait goes to the back of it.
-    pub(super) fn do_jobs(&self, worker: Option<usize>, deferred: &mut Deferred) {
-        let count = self.inbox(worker).job_count().min(JOBS_PER_TURN);
-        for _ in 0..count {
+    /// Does some of the `count` jobs in a driver's inbox. One that has to wait goes to the back of it.
+    pub(super) fn do_jobs(&self, worker: Option<usize>, count: usize, deferred: &mut Deferred) {
+        for _ in 0..count.min(JOBS_PER_TURN) {
             let Some((queue, job)) = self.inbox(worker).take_job() else {
                 return;
             };
@@ -337,7 +336,8 @@ impl Shard {
         for driver in self.drivers() {
             if self.inbox(driver).is_neglected() {
                 self.try_poll(Poller::For(driver), deferred);
-                self.do_jobs(driver, deferred);
+                let count = self.inbox(driver).job_count();
+                self.do_jobs(driver, count, deferred);
             }
         }
     }

@@ -140,7 +140,8 @@ impl Lane {
     /// many it took.
     #[inline(never)]
     fn add_combined(&mut self, send: &mut SendQueue, most: u32, stats: &mut Stats) -> u32 {
-        let (mut room, cell) = (send.room_to_fetch(), send.in_flight.first_cell());
+        let (mut room, first) = (send.room_to_fetch(), send.in_flight.tail());
+        let mut segment = self.chain.segments.len() as u32;
         let mut taken = 0;
         while taken < most
             && let Some(id) = self.slots.first()
@@ -170,12 +171,13 @@ impl Lane {
                     self.combiner
                         .insert(vacancy, remote, CombinedAdd { request, last: id });
                     self.chain
-                        .push_atomic(send, cell, self.id, id, self.slots.pop());
-                    room -= 1;
+                        .push_atomic(send, segment, self.id, id, self.slots.pop());
+                    (room, segment) = (room - 1, segment + 1);
                 }
             }
             taken += 1;
         }
+        self.chain.segments.extend(send.in_flight.cells_from(first));
         taken
     }
 
@@ -183,19 +185,21 @@ impl Lane {
     /// stops before the start of a batch, and before an add that is to be combined.
     #[inline(never)]
     fn add_atomics(&mut self, send: &mut SendQueue, most: u32, combine: bool) -> u32 {
-        let (room, cell) = (send.room_to_fetch().min(most), send.in_flight.first_cell());
-        let mut taken = 0;
-        while taken < room
+        let (room, first) = (send.room_to_fetch().min(most), send.in_flight.tail());
+        let start = self.chain.segments.len() as u32;
+        let (mut segment, lane) = (start, self.id);
+        while segment < start + room
             && let Some((id, slot)) = self.slots.pop_if(|slot| match (&slot.opcode, slot.role) {
-                (_, BatchRole::Leads(_)) => taken == 0,
+                (_, BatchRole::Leads(_)) => segment == start,
                 (Opcode::FetchAdd { .. }, BatchRole::Alone) => !combine,
                 (opcode, _) => Verb::of(opcode) == Verb::Atomic,
             })
         {
-            self.chain.push_atomic(send, cell, self.id, id, slot);
-            taken += 1;
+            self.chain.push_atomic(send, segment, lane, id, slot);
+            segment += 1;
         }
-        taken
+        self.chain.segments.extend(send.in_flight.cells_from(first));
+        segment - start
     }
 
     /// Adds the next piece of the transfer that is first in line. False if there is no room for it.
@@ -253,25 +257,27 @@ impl Lane {
 }
 
 impl Chain {
-    /// Adds the request of an atomic that has just left the line.
+    /// Adds the request of an atomic that has just left the line. The caller must add its result
+    /// cell to the segments, at `segment`.
     #[inline(always)]
     fn push_atomic(
         &mut self,
         send: &mut SendQueue,
-        mut cell: Segment,
+        segment: u32,
         lane: LaneId,
         id: SlotId,
         slot: &mut Slot,
     ) {
-        let (sequence, segment) = (send.in_flight.tail(), self.segments.len() as u32);
+        let sequence = send.in_flight.tail();
         slot.stage = Stage::Posted(sequence);
-        cell.addr += send.in_flight.push_atomic(lane, id);
-        self.segments.push(cell);
-        self.requests.extend([SendRequest {
-            id: send.ids.with_sequence(sequence),
+        send.in_flight.push_atomic(lane, id);
+        let id = send.ids.with_sequence(sequence);
+        // Unlike `push`, this makes room first, so the request is built in place and not copied.
+        self.requests.extend((0..1).map(|_| SendRequest {
+            id,
             opcode: slot.opcode,
             flags: slot.flags,
             segments: segment..segment + 1,
-        }]);
+        }));
     }
 }

@@ -130,28 +130,27 @@ impl InFlight {
         &self.cells.memory.words()[..self.requests.len()]
     }
 
-    /// The segment of the first result cell. The others follow it.
-    #[inline]
-    pub(super) fn first_cell(&self) -> Segment {
-        Segment {
-            addr: self.cells.memory.addr(),
+    /// The result cells of the requests from `first` on.
+    #[inline(always)]
+    pub(super) fn cells_from(&self, first: u64) -> impl Iterator<Item = Segment> + use<> {
+        let (addr, lkey) = (self.cells.memory.addr(), self.cells.lkey);
+        let mask = self.requests.len() as u64 - 1;
+        (first..self.tail).map(move |sequence| Segment {
+            addr: addr + (sequence & mask) * WORD as u64,
             len: WORD as u32,
-            lkey: self.cells.lkey,
-        }
+            lkey,
+        })
     }
 
-    /// Adds an atomic, and gives the offset of its result cell.
     #[inline(always)]
-    pub(super) fn push_atomic(&mut self, lane: LaneId, slot: SlotId) -> u64 {
-        let position = self.position(self.tail);
-        self.requests[position] = Posted {
+    pub(super) fn push_atomic(&mut self, lane: LaneId, slot: SlotId) {
+        self.requests[self.position(self.tail)] = Posted {
             verb: Verb::Atomic,
             lane,
             slot,
             len: 0,
         };
         self.tail += 1;
-        (position * WORD) as u64
     }
 
     pub(super) fn push_transfer(&mut self, request: Posted) {
@@ -173,19 +172,11 @@ impl InFlight {
         self.bytes -= u64::from(request.len);
     }
 
-    /// Whether the device has completed an atomic, up to `last`, without giving its result.
-    #[inline(always)]
-    pub(in crate::queue) fn lacks_a_result(&self, last: u64) -> bool {
-        let cells = self.cells();
-        (self.head..last + 1).any(|sequence| {
-            let position = self.position(sequence);
-            cells[position].load(Ordering::Acquire) == self.blank
-                && self.requests[position].verb == Verb::Atomic
-        })
-    }
-
     /// Retires the oldest requests for as long as they are `lane`'s, up to `last`. `ended` gets the
-    /// slot of each, and what its cell holds.
+    /// slot of each, and an atomic's prior value. Says how many it retired.
+    ///
+    /// It also stops at the end of the ring, and before an atomic that the device has completed
+    /// without giving its result. Only in that last case can it retire none.
     #[inline(always)]
     pub(super) fn retire(
         &mut self,
@@ -193,27 +184,37 @@ impl InFlight {
         lane: LaneId,
         stats: &mut Stats,
         mut ended: impl FnMut(SlotId, u64),
-    ) {
-        let (requests, blank) = (&*self.requests, self.blank);
-        let cells = &self.cells.memory.words()[..requests.len()];
-        let mut sequence = self.head;
-        while sequence <= last {
-            let position = sequence as usize & (requests.len() - 1);
-            let request = &requests[position];
-            if request.lane != lane {
+    ) -> u32 {
+        let first = self.head;
+        while self.head <= last {
+            self.retire_atomics(last, lane, &mut ended);
+            let request = self.requests[self.position(self.head)];
+            if self.head > last || request.lane != lane || request.verb == Verb::Atomic {
                 break;
             }
-            if request.verb != Verb::Atomic {
-                self.outbound -= u32::from(!request.verb.fetches());
-                self.bytes -= u64::from(request.len);
-                stats.count_bytes(request.verb, request.len);
-            }
-            let prior = cells[position].load(Ordering::Acquire);
-            cells[position].store(blank, Ordering::Relaxed);
-            ended(request.slot, prior);
-            sequence += 1;
+            self.uncount(request);
+            stats.count_bytes(request.verb, request.len);
+            self.head += 1;
+            ended(request.slot, 0);
         }
-        self.head = sequence;
+        (self.head - first) as u32
+    }
+
+    #[inline(always)]
+    fn retire_atomics(&mut self, last: u64, lane: LaneId, ended: &mut impl FnMut(SlotId, u64)) {
+        let (start, blank) = (self.position(self.head), self.blank);
+        let end = (self.requests.len()).min(start + (last + 1 - self.head) as usize);
+        let (requests, cells) = (&self.requests[start..end], &self.cells()[start..end]);
+        let unretired = requests.iter().zip(cells).position(|(request, cell)| {
+            let prior = cell.load(Ordering::Acquire);
+            if (request.verb, request.lane) != (Verb::Atomic, lane) || prior == blank {
+                return true;
+            }
+            cell.store(blank, Ordering::Relaxed);
+            ended(request.slot, prior);
+            false
+        });
+        self.head += unretired.unwrap_or(requests.len()) as u64;
     }
 
     /// Forgets all requests. Unless the queue pair is `destroyed`, the device may still write the

@@ -13,6 +13,7 @@ use super::slots::{BatchRole, NIL, SlotId, Slots, Stage};
 use super::wave::Wave;
 use super::{SendQueue, WORK_LIMIT};
 use crate::base::error::Outcome;
+use crate::base::stats::Stats;
 use crate::memory::Payload;
 use crate::queue::{Deferred, Finished, Operation};
 
@@ -81,7 +82,7 @@ impl Lane {
     #[inline(always)]
     pub(in crate::queue) fn push_bare(
         &mut self,
-        opcode: Opcode,
+        opcode: impl FnOnce() -> Opcode,
         role: BatchRole,
         waker: Option<Waker>,
     ) -> SlotId {
@@ -149,51 +150,66 @@ impl Lane {
         self.is_blocked = false;
     }
 
-    /// Takes the result of its oldest request.
-    #[inline(always)]
-    pub(super) fn accept(&mut self, slot: SlotId, prior: u64) {
-        self.posted -= 1;
-        self.results.push_back((slot, prior));
+    /// Takes the results of its oldest requests, up to `last` or the first of another lane. All
+    /// requests up to `last` must have succeeded.
+    ///
+    /// With `deferred` it also [delivers](Self::deliver) them. It can stop early, and gives false if
+    /// it took none, because the device has left out the result of the oldest.
+    #[inline(never)]
+    pub(in crate::queue) fn retire(
+        &mut self,
+        send: &mut SendQueue,
+        last: u64,
+        stats: &mut Stats,
+        deferred: Option<&mut Deferred>,
+    ) -> bool {
+        let (in_flight, posted) = (&mut send.in_flight, self.posted);
+        match deferred {
+            Some(deferred) if self.results.is_empty() && deferred.wake_count() < WORK_LIMIT => {
+                let (wave, woken) = (self.wave.number(), deferred.wake_count());
+                let (slots, mut unwoken) = (&mut self.slots, 0);
+                self.posted -= in_flight.retire(last, self.id, stats, |id, prior| {
+                    finish(slots, id, prior, wave, &mut unwoken, deferred)
+                });
+                self.wave.grow(deferred.wake_count() - woken + unwoken);
+            }
+            deferred => {
+                self.posted -= in_flight.retire(last, self.id, stats, |id, prior| {
+                    self.results.push_back((id, prior))
+                });
+                deferred
+                    .into_iter()
+                    .for_each(|deferred| self.deliver(deferred));
+            }
+        }
+        self.posted < posted
     }
 
     /// Finishes the operations whose results are here, oldest first, and wakes their tasks. It stops
     /// early once `deferred` holds [`WORK_LIMIT`] tasks.
     #[inline]
     pub(in crate::queue) fn deliver(&mut self, deferred: &mut Deferred) {
-        self.deliver_up_to(WORK_LIMIT, deferred);
+        if self.has_results() {
+            self.deliver_up_to(WORK_LIMIT, deferred);
+        }
     }
 
     #[inline(never)]
     fn deliver_up_to(&mut self, limit: usize, deferred: &mut Deferred) {
-        let (slots, done) = (&mut self.slots, Stage::Done(self.wave.number()));
-        let mut claimable = 0;
+        let (wave, woken, mut unwoken) = (self.wave.number(), deferred.wake_count(), 0);
         while deferred.wake_count() < limit
-            && let Some((mut id, prior)) = self.results.pop_front()
+            && let Some((id, prior)) = self.results.pop_front()
         {
-            while let Some(slot) = slots.get_mut(id) {
-                let next = slot.next;
-                slot.value = slot.value.wrapping_add(prior);
-                slot.stage = done;
-                claimable += 1;
-                if let Some(waker) = slot.waker.take() {
-                    deferred.wake(waker);
-                } else if slot.abandoned {
-                    claimable -= 1;
-                    discard(slots, id, deferred);
-                }
-                id = next;
-            }
+            finish(&mut self.slots, id, prior, wave, &mut unwoken, deferred);
         }
-        if claimable > 0 {
-            self.wave.grow(claimable);
-        }
+        self.wave.grow(deferred.wake_count() - woken + unwoken);
     }
 
     /// Frees the slot of an operation from [`push_bare`](Self::push_bare), if it has succeeded, and
-    /// gives the prior value.
+    /// gives the prior value. `id` may be [`NIL`].
     #[inline(always)]
     pub(in crate::queue) fn claim_prior(&mut self, id: SlotId) -> Option<u64> {
-        let slot = &self.slots[id];
+        let slot = self.slots.get_mut(id)?;
         let (Stage::Done(wave), prior) = (slot.stage, slot.value) else {
             return None;
         };
@@ -308,6 +324,30 @@ impl Lane {
         if self.slots.are_all_free() && !(self.id == LaneId::SHARED && is_minimal) {
             *self = Self::new(self.id);
         }
+    }
+}
+
+/// Finishes the operations of a request that has succeeded, of which `id` is the first. `unwoken`
+/// counts those whose futures will claim them without being woken.
+#[inline(always)]
+fn finish(
+    slots: &mut Slots,
+    mut id: SlotId,
+    prior: u64,
+    wave: u64,
+    unwoken: &mut usize,
+    deferred: &mut Deferred,
+) {
+    while let Some(slot) = slots.get_mut(id) {
+        let next = slot.next;
+        slot.value = slot.value.wrapping_add(prior);
+        slot.stage = Stage::Done(wave);
+        match slot.waker.take() {
+            Some(waker) => deferred.wake(waker),
+            None if slot.abandoned => discard(slots, id, deferred),
+            None => *unwoken += 1,
+        }
+        id = next;
     }
 }
 

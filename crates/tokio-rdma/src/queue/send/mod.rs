@@ -24,7 +24,6 @@ pub(super) use self::pieces::count_pieces;
 pub(super) use self::slots::{BatchRole, NIL, SlotId};
 pub(super) use self::wave::Wave;
 use super::cq::wr_id::{QueueId, WrId};
-use crate::base::stats::Stats;
 
 /// The most operations that are posted or woken in one go, which bounds how long a poll takes.
 pub(super) const WORK_LIMIT: usize = 512;
@@ -83,16 +82,6 @@ impl SendQueue {
     #[inline]
     pub(super) fn in_flight(&self) -> &InFlight {
         &self.in_flight
-    }
-
-    /// Hands `lane` the results of its oldest requests, up to `last` or the first of another lane.
-    /// All requests up to `last` must have succeeded.
-    #[inline]
-    pub(super) fn retire(&mut self, last: u64, lane: &mut Lane, stats: &mut Stats) {
-        self.in_flight
-            .retire(last, lane.id(), stats, |slot, prior| {
-                lane.accept(slot, prior)
-            });
     }
 
     /// Forgets what is in flight, once each lane has failed its operations. Unless the queue pair is

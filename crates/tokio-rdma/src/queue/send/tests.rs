@@ -15,6 +15,7 @@ use super::chain::{BULK_PIECE, BULK_WINDOW};
 use super::slots::Stage;
 use super::*;
 use crate::base::error::Outcome;
+use crate::base::stats::Stats;
 use crate::memory::{Buffer, Payload};
 use crate::queue::{Deferred, Operation};
 
@@ -383,7 +384,7 @@ impl Rig {
     }
 
     /// Completes the oldest signalled request.
-    fn complete(&mut self) {
+    fn complete(&mut self, delivers: bool) {
         let Some(count) = self
             .device
             .iter()
@@ -395,16 +396,24 @@ impl Rig {
             );
         };
         let last = self.send.in_flight.head() + count as u64;
-        assert!(!self.send.in_flight.lacks_a_result(last));
         while let oldest = self.send.in_flight.head()
             && oldest <= last
         {
             let id = self.send.in_flight.get(oldest).lane;
             let lane = self.lanes.iter_mut().find(|lane| lane.id() == id).unwrap();
-            self.send.retire(last, lane, &mut self.stats);
+            Deferred::around(|deferred| {
+                let deferred = delivers.then_some(deferred);
+                assert!(lane.retire(&mut self.send, last, &mut self.stats, deferred));
+            });
         }
         for (request, _) in self.device.drain(..=count) {
-            self.undelivered[request.lane].extend(request.ends);
+            let undelivered = &mut self.undelivered[request.lane];
+            undelivered.extend(request.ends);
+            if delivers {
+                undelivered
+                    .drain(..)
+                    .for_each(|at| self.ops[at].end = Some(Ok(())));
+            }
         }
     }
 
@@ -559,7 +568,7 @@ fn the_state_machine_does_what_a_simple_model_does() {
             let lane = rng.usize(..lanes);
             match rng.u8(..8 + submits) {
                 0 | 1 => rig.post(lane, usize::MAX),
-                2 | 3 => rig.complete(),
+                2 | 3 => rig.complete(rng.bool()),
                 4 => rig.deliver(lane),
                 5 | 6 if !rig.futures.is_empty() => rig.let_go(rng.usize(..rig.futures.len())),
                 7 => rig.lanes[lane].trim(),
@@ -611,8 +620,14 @@ fn a_crowd_is_posted_and_woken_a_bounded_number_at_a_time() {
         assert!(lane.may_post());
         assert_eq!(lane.build_chain(&mut rig.send, &mut rig.stats), expected);
     }
-    assert!(rig.send.in_flight.lacks_a_result(0));
-    rig.send.retire(2, lane, &mut rig.stats);
+    assert!(
+        !lane.retire(&mut rig.send, 2, &mut rig.stats, None),
+        "no result has come"
+    );
+    for cell in rig.cells.words() {
+        cell.store(0, Ordering::Relaxed);
+    }
+    assert!(lane.retire(&mut rig.send, 2, &mut rig.stats, None));
     for expected in [WORK_LIMIT, WORK_LIMIT, 1] {
         assert!(!lane.is_idle());
         let mut deferred = Deferred::default();

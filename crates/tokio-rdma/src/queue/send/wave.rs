@@ -19,8 +19,10 @@ impl Wave {
 
     #[inline]
     pub(in crate::queue) fn grow(&mut self, members: usize) {
-        self.size += members as u32;
-        self.size_last_turn = 0;
+        if members > 0 {
+            self.size += members as u32;
+            self.size_last_turn = 0;
+        }
     }
 
     /// Notes that a member has run. One of a wave that was written off no longer counts.

@@ -139,7 +139,7 @@ impl SwapTask {
         }
         let request = Request {
             lane: lane.lane.id(),
-            slot: lane.push_atomic(opcode, None),
+            slot: lane.push_atomic(|| opcode, None),
             is_withdrawn: false,
         };
         entry.request = Some(request);
