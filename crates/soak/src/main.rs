@@ -2,10 +2,12 @@
 //!
 //! Two processes, this one and a child, are each a server and the other's client. This one lives
 //! for the whole run, and is watched for growth. The child is killed and replaced in every round.
+//! Both contend for a lock that this one owns.
 
 mod faults;
 mod footprint;
 mod load;
+mod locks;
 mod server;
 mod tally;
 
@@ -15,7 +17,7 @@ use std::process::{self, Command};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use futures::future::{FutureExt, try_join_all};
+use futures::future::{FutureExt, try_join, try_join_all};
 use test_support::Process;
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
@@ -24,6 +26,7 @@ use tokio_rdma::{Endpoint, Options, Polling};
 use crate::faults::Network;
 use crate::footprint::Footprint;
 use crate::load::Load;
+use crate::locks::Contender;
 use crate::server::Server;
 use crate::tally::{Count, TALLY};
 
@@ -45,7 +48,9 @@ async fn main() -> Result<()> {
     let args: Vec<String> = env::args().skip(1).collect();
     let args: Vec<&str> = args.iter().map(String::as_str).collect();
     let (seconds, ip, child_ip, interfaces) = match args[..] {
-        ["child", ip, parent] => return child(ip.parse()?, parent.parse()?).await,
+        ["child", ip, parent, lock] => {
+            return child(ip.parse()?, parent.parse()?, lock.parse()?).await;
+        }
         [seconds, ip, child_ip] => (seconds, ip, child_ip, &[][..]),
         [seconds, ip, child_ip, "--netem", ref interfaces @ ..] => {
             (seconds, ip, child_ip, interfaces)
@@ -72,20 +77,25 @@ fn endpoint(ip: IpAddr, polling: Polling) -> Result<Endpoint> {
         .build()?)
 }
 
-async fn child(ip: IpAddr, parent: SocketAddr) -> Result<()> {
+async fn child(ip: IpAddr, parent: SocketAddr, lock: SocketAddr) -> Result<()> {
     test_support::exit_with_parent();
     let endpoint = endpoint(ip, Polling::Events)?;
     let server = Server::start(&endpoint).await?;
     println!("listening on {}", server.addr);
-    Load::new(&endpoint, parent, load::CHILD_WORD, 0)
-        .run(LANES)
-        .await
+    let load = Load::new(&endpoint, parent, load::CHILD_WORD, 0);
+    let contenders = try_join_all((0..3).map(|_| Contender::run(&endpoint, lock)));
+    try_join(load.run(LANES), contenders).await.map(drop)
 }
 
-/// Starts a child that loads `target`, and gives its own server's address.
-fn start_child(ip: IpAddr, target: SocketAddr) -> Result<(Process, SocketAddr)> {
+/// Starts a child that loads `target` and contends for `lock`, and gives its own server's address.
+fn start_child(ip: IpAddr, target: SocketAddr, lock: SocketAddr) -> Result<(Process, SocketAddr)> {
     let mut command = Command::new(env::current_exe()?);
-    command.args(["child", &ip.to_string(), &target.to_string()]);
+    command.args([
+        "child",
+        &ip.to_string(),
+        &target.to_string(),
+        &lock.to_string(),
+    ]);
     Ok(Process::try_serve(command, HANG)?)
 }
 
@@ -99,13 +109,20 @@ async fn parent(length: Duration, ip: IpAddr, child_ip: IpAddr, network: Network
         .await?
         .offered_region()?
         .atomic_u64(load::PARENT_WORD)?;
+    let lock = locks::serve(&endpoint).await?;
+    let patient = Contender::connect(&endpoint, lock).await?;
     let (began, mut footprints, mut total) = (Instant::now(), Vec::new(), 0);
     while began.elapsed() < length || footprints.len() < footprint::FEWEST_SAMPLES {
         let own = Load::new(&endpoint, server.addr, load::PARENT_WORD, total).without_faults();
         let one_round = async {
-            round(&endpoint, &own, child_ip, &network).await?;
-            // The resident's two ends.
-            while endpoint.connection_count() > 2 {
+            tokio::select! {
+                ended = round(&endpoint, &own, child_ip, lock, &network) => ended?,
+                failed = Contender::run(&endpoint, lock) => failed?,
+            }
+            // Whatever the dead child held or waited for, the lock comes free.
+            patient.take_turn().await.context("the patient contender")?;
+            // Two ends each for the resident and the patient contender.
+            while endpoint.connection_count() > 4 {
                 sleep(Duration::from_millis(10)).await;
             }
             own.check_total(resident.load().await.context("the resident connection")?)
@@ -134,9 +151,15 @@ async fn parent(length: Duration, ip: IpAddr, child_ip: IpAddr, network: Network
 }
 
 /// A few seconds of load both ways, through the death of the child and a while past it.
-async fn round(endpoint: &Endpoint, own: &Load, child_ip: IpAddr, network: &Network) -> Result<()> {
+async fn round(
+    endpoint: &Endpoint,
+    own: &Load,
+    child_ip: IpAddr,
+    lock: SocketAddr,
+    network: &Network,
+) -> Result<()> {
     let target = own.target();
-    let (mut child, addr) = spawn_blocking(move || start_child(child_ip, target)).await??;
+    let (mut child, addr) = spawn_blocking(move || start_child(child_ip, target, lock)).await??;
     let other = Load::new(endpoint, addr, load::PARENT_WORD, 0);
     let faults = async {
         network

@@ -14,6 +14,8 @@ pub enum Count {
     Connects,
     Accepts,
     Cancellations,
+    Grants,
+    AbandonedWaits,
     Kills,
     AbandonedHandshakes,
     Broken,
@@ -25,13 +27,15 @@ pub enum Count {
     ShortReads,
 }
 
-const NAMES: [&str; 15] = [
+const NAMES: [&str; 17] = [
     "adds, each with a prior value of its own",
     "bytes written and read back",
     "messages echoed",
     "connections made",
     "connections accepted",
     "operations dropped",
+    "grants of the lock, each to one holder",
+    "waits for the lock given up",
     "peers killed",
     "handshakes dropped",
     "connections and handshakes that a fault broke",

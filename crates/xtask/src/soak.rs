@@ -10,8 +10,9 @@ use crate::vm::Guest;
 /// Runs mixed, verified load with faults, and watches for leaks
 ///
 /// Two processes run atomics, READs, WRITEs, batches and messages against each other, and check
-/// every value. Meanwhile futures and handshakes are dropped, connections come and go, and one
-/// process is killed every few seconds. The other's descriptors and memory must not grow.
+/// every value. They also contend for a lock. Meanwhile futures and handshakes are dropped,
+/// connections come and go, and one process is killed every few seconds. The other's descriptors
+/// and memory must not grow.
 #[derive(Debug, clap::Args)]
 pub struct Args {
     /// The software device over loopback, or Soft-RoCE in the guest, where netem also loses,

@@ -38,6 +38,9 @@ pub struct Stats {
 }
 
 impl Stats {
+    /// How many [`counts`](Self::counts) there are.
+    pub(crate) const COUNTS: usize = 10;
+
     /// How many operations failed, for each kind of error that has occurred.
     pub fn errors(&self) -> impl Iterator<Item = (ErrorKind, u64)> + '_ {
         self.errors.iter().copied()
@@ -72,7 +75,7 @@ impl Stats {
     }
 
     /// Each plain count, with the name of its metric.
-    pub(crate) fn counts(&mut self) -> [(&'static str, &mut u64); 10] {
+    pub(crate) fn counts(&mut self) -> [(&'static str, &mut u64); Self::COUNTS] {
         [
             ("tokio_rdma_operations_total", &mut self.operations),
             ("tokio_rdma_requests_total", &mut self.requests),

@@ -1,13 +1,15 @@
 //! Statistics as counters of the `metrics` crate.
 
 use std::mem;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use metrics::counter;
+use metrics::{Key, Label, Level, Metadata, counter, with_recorder};
 
 use crate::base::mutex::Mutex;
 use crate::base::stats::Stats;
 use crate::queue::Queue;
+
+static METADATA: Metadata<'_> = Metadata::new(module_path!(), Level::INFO, Some(module_path!()));
 
 /// Reports one connection's counts as increments, so that the recorder sums over connections.
 #[derive(Debug)]
@@ -15,6 +17,8 @@ pub(super) struct Exporter {
     queue: Arc<Queue>,
     device: Arc<str>,
     published: Mutex<Stats>,
+    /// The key of each count is made once, since `counter!` would allocate at every tick.
+    keys: [OnceLock<Box<Key>>; Stats::COUNTS],
 }
 
 impl Exporter {
@@ -23,6 +27,7 @@ impl Exporter {
             queue,
             device: device.into(),
             published: Mutex::default(),
+            keys: Default::default(),
         }
     }
 
@@ -32,9 +37,13 @@ impl Exporter {
             let now = self.queue.stats();
             (mem::replace(&mut *published, now.clone()), now)
         };
-        for ((name, now), (_, before)) in now.counts().into_iter().zip(before.counts()) {
+        let counts = now.counts().into_iter().zip(before.counts());
+        for (((name, now), (_, before)), key) in counts.zip(&self.keys) {
             if now > before {
-                counter!(name, "device" => Arc::clone(&self.device)).increment(*now - *before);
+                let device = || vec![Label::new("device", Arc::clone(&self.device))];
+                let key = key.get_or_init(|| Box::new(Key::from_parts(name, device())));
+                with_recorder(|recorder| recorder.register_counter(key, &METADATA))
+                    .increment(*now - *before);
             }
         }
         for (kind, count) in now.errors() {
