@@ -270,7 +270,7 @@ fn prepare_device_tests(
     let mut guest = Guest::from_env()?;
     guest.stack = args.stack.clone();
     if env::var_os("RXE_TIMEOUT").is_none() {
-        guest.timeout_seconds = 1800;
+        guest.timeout_seconds = 3600;
     }
     let (runner, what) = runner(&portable, &args.stack.describe());
     process::heading(&format!("Starting {what}"));

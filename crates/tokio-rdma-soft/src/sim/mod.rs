@@ -277,6 +277,11 @@ impl Host {
         self.arrange(|faults| faults.distortion = Some(distort));
     }
 
+    /// Completes the next request under the id of the one after it.
+    pub fn misnumber_next_request(&self) {
+        self.arrange(|faults| faults.misnumbers = true);
+    }
+
     /// Accepts with these depths from now on, whatever was asked for and its own program says.
     pub fn grant_depths(&self, depths: Depths) {
         let depths = Depths {

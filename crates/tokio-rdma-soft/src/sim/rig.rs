@@ -81,6 +81,7 @@ pub(super) struct Faults {
     pub(super) reply_delay: Duration,
     pub(super) fail_destroy: bool,
     pub(super) distortion: Option<fn(&mut Opcode)>,
+    pub(super) misnumbers: bool,
     pub(super) post: Option<PostFault>,
     pub(super) granted: Option<Depths>,
     pub(super) withheld: Option<Access>,
@@ -183,6 +184,7 @@ impl Hooks for Rig {
         if let Some(distort) = faults.distortion {
             distort(&mut request.opcode);
         }
+        request.id += u64::from(std::mem::take(&mut faults.misnumbers));
         drop(faults);
         if let Some(journal) = &mut *lock(&self.journal) {
             journal.requests.push(request.opcode);

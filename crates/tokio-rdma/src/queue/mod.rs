@@ -26,7 +26,6 @@
 mod cq;
 mod deferred;
 mod dispatch;
-mod futures;
 mod lanes;
 #[cfg(all(test, tokio_rdma_loom))]
 mod model;
@@ -36,6 +35,7 @@ mod pipeline;
 mod recv;
 mod self_poll;
 mod send;
+mod submit;
 mod update;
 
 use tokio_rdma_device::{Opcode, Remote, SendFlags};
@@ -44,12 +44,12 @@ pub use self::cq::polling::Polling;
 pub(crate) use self::cq::shard::{CqReservation, Shard};
 pub(crate) use self::cq::shards::Shards;
 use self::deferred::Deferred;
-pub(crate) use self::futures::Atomic;
 pub(crate) use self::pair::{Backlog, Progress, Queue, QueueEvent, QueueParts};
 pub(crate) use self::pipeline::Sink;
 pub use self::recv::message::Message;
 pub(crate) use self::recv::{Reader, Supply};
 pub(crate) use self::send::{Cells, PieceLimits, SendLimits};
+pub(crate) use self::submit::Atomic;
 pub(crate) use self::update::Update;
 use crate::base::error::Outcome;
 use crate::memory::Payload;

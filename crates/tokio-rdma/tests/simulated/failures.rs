@@ -137,6 +137,17 @@ fn an_atomic_that_completes_without_a_result_gives_no_stale_one() {
 }
 
 #[test]
+fn a_completion_of_a_request_that_was_never_posted_ends_the_connection() {
+    simulate(async |world| {
+        let pair = world.pair().await?;
+        world.client.rig().misnumber_next_request();
+        let added = pair.word().fetch_add(1).await;
+        assert_fails(added, DeviceFailed, &["outcome unknown", "never posted"]);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_post_that_fails_half_way_leaves_its_second_half_not_applied() {
     simulate_with(0..50, Default::default(), async |world| {
         let pair = world

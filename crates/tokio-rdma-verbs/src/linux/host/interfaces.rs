@@ -76,8 +76,11 @@ pub fn source_for(mut destination: SocketAddr) -> io::Result<SocketAddr> {
     socket.local_addr()
 }
 
-/// Whether the interface belongs to a VRF.
+/// Whether the interface belongs to a VRF. Sysfs does not give the kind of a master, but a VRF is
+/// the only one that has both these flags.
 pub fn is_in_vrf(name: &str) -> bool {
-    let master = fs::read_to_string(format!("/sys/class/net/{name}/master/uevent"));
-    master.is_ok_and(|facts| facts.lines().any(|line| line == "DEVTYPE=vrf"))
+    const VRF: i32 = libc::IFF_MASTER | libc::IFF_NOARP;
+    let flags = fs::read_to_string(format!("/sys/class/net/{name}/master/flags"));
+    let flags = flags.map(|flags| i32::from_str_radix(flags.trim().trim_start_matches("0x"), 16));
+    matches!(flags, Ok(Ok(flags)) if flags & VRF == VRF)
 }
