@@ -135,14 +135,11 @@ fn under_back_pressure_threads_are_served_in_the_order_of_their_arrival() {
         let pair = pair_with(asking, Options::new().receive_slots(1)).await?;
         let stalled = start(pair.client.send_slice(b"holds the one slot")).await;
         let word = pair.word();
-        // Each thread has gone by the time that its add can be posted.
-        let submit = |_| {
-            thread::scope(|scope| {
-                scope
-                    .spawn(|| block_on(start(word.fetch_add(1))))
-                    .join()
-                    .unwrap()
-            })
+        // This thread and others take turns. Each of those has gone before its add can be posted.
+        let add = || block_on(start(word.fetch_add(1)));
+        let submit = |turn| match turn % 2 {
+            0 => add(),
+            _ => thread::scope(|scope| scope.spawn(add).join().unwrap()),
         };
         let adds: Vec<_> = (0..20).map(submit).collect();
         release(&pair).await?;

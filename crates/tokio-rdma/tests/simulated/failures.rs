@@ -148,6 +148,18 @@ fn a_completion_of_a_request_that_was_never_posted_ends_the_connection() {
 }
 
 #[test]
+fn a_post_that_fails_with_nothing_in_flight_is_reported_at_once() {
+    simulate(async |world| {
+        let pair = world.pair().await?;
+        let word = pair.word();
+        world.client.fail_next_post();
+        let added = tokio::time::timeout(MILLISECOND, word.fetch_add(1)).await;
+        assert_fails(added.unwrap(), DeviceFailed, &["ibv_post_send"]);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_post_that_fails_half_way_leaves_its_second_half_not_applied() {
     simulate_with(0..50, Default::default(), async |world| {
         let pair = world
