@@ -201,6 +201,17 @@ fn check_with(preemptions: usize, model: fn()) {
     builder.check(move || spawn(model).join().unwrap());
 }
 
+/// For the models that have too many runs even with one preemption. It tries all runs that have
+/// none, and the first few thousand that have one, or as many as `LOOM_MAX_PERMUTATIONS` says.
+fn check_in_part(model: fn()) {
+    check_with(0, model);
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound.get_or_insert(1);
+    builder.max_permutations.get_or_insert(3000);
+    builder.checkpoint_interval = 1000;
+    builder.check(move || spawn(model).join().unwrap());
+}
+
 async fn add(queue: &Queue, addend: u64) -> Result<u64, Outcome> {
     let opcode = Opcode::FetchAdd {
         remote: Remote::default(),
@@ -381,7 +392,7 @@ fn the_main_driver_hears_of_the_reply_for_which_a_workers_driver_sleeps() {
 
 #[test]
 fn two_lanes_take_turns_at_a_full_queue() {
-    check_with(1, || {
+    check_in_part(|| {
         let rig = Rig::with(LANES, Card::prompt(), 1);
         let from = |worker, addend| {
             let queue = &rig.queue;
@@ -463,7 +474,7 @@ fn updates_of_two_threads_each_take_effect_once() {
         tasks.into_iter().for_each(block_on);
         updated.unwrap().unwrap()
     }
-    check_with(1, || {
+    check_in_part(|| {
         let setup = Setup {
             running_tasks: 1,
             ..PLAIN

@@ -1,8 +1,6 @@
 //! Turns the front of a lane's line into work requests: which go, which are combined, and which ask
 //! for a completion.
 
-use std::mem;
-
 use tokio_rdma_device::{Opcode, Segment, SendFlags, SendRequest};
 
 use super::combine::CombinedAdd;
@@ -149,7 +147,7 @@ impl Lane {
                 role: BatchRole::Alone,
                 ..
             } = &self.slots[id]
-            && let Opcode::FetchAdd { remote, addend } = slot.opcode
+            && let Opcode::FetchAdd { remote, .. } = slot.opcode
         {
             match self.combiner.find(remote) {
                 Ok(add) => {
@@ -157,13 +155,9 @@ impl Lane {
                     let Opcode::FetchAdd { addend: sum, .. } = &mut request.opcode else {
                         unreachable!("only adds are given to the combiner");
                     };
-                    let last = &mut self.slots[mem::replace(&mut add.last, id)];
-                    last.next = id;
-                    let stage = last.stage;
-                    let slot = self.slots.pop();
-                    slot.stage = stage;
-                    slot.value = mem::replace(sum, sum.wrapping_add(addend));
-                    stats.combined += 1;
+                    let joined = self.slots.combine(remote, &mut add.last, sum, most - taken);
+                    stats.combined += u64::from(joined);
+                    taken += joined;
                 }
                 Err(_) if room == 0 => break,
                 Err(vacancy) => {
@@ -172,10 +166,9 @@ impl Lane {
                         .insert(vacancy, remote, CombinedAdd { request, last: id });
                     self.chain
                         .push_atomic(send, segment, self.id, id, self.slots.pop());
-                    (room, segment) = (room - 1, segment + 1);
+                    (room, segment, taken) = (room - 1, segment + 1, taken + 1);
                 }
             }
-            taken += 1;
         }
         self.chain.segments.extend(send.in_flight.cells_from(first));
         taken

@@ -5,7 +5,7 @@ use std::mem;
 use std::ops::{Index, IndexMut};
 use std::task::Waker;
 
-use tokio_rdma_device::{Opcode, SendFlags};
+use tokio_rdma_device::{Opcode, Remote, SendFlags};
 
 use crate::base::error::Outcome;
 use crate::memory::Payload;
@@ -160,6 +160,34 @@ impl Slots {
         let slot = &mut self.slots[self.first as usize];
         self.first = mem::replace(&mut slot.next, NIL);
         slot
+    }
+
+    /// Moves up to `most` adds to `word` from the front of the line into a request, whose addend is
+    /// `sum` and whose `last` slot they follow. Says how many it moved.
+    #[inline(never)]
+    pub(super) fn combine(
+        &mut self,
+        word: Remote,
+        last: &mut SlotId,
+        sum: &mut u64,
+        most: u32,
+    ) -> u32 {
+        let (stage, mut count) = (self[*last].stage, 0);
+        // They are linked to each other already.
+        self[*last].next = self.first;
+        while count < most
+            && let Some(slot) = self.slots.get_mut(self.first as usize)
+            && let (Opcode::FetchAdd { remote, addend }, BatchRole::Alone) =
+                (slot.opcode, slot.role)
+            && remote == word
+        {
+            slot.stage = stage;
+            slot.value = mem::replace(sum, sum.wrapping_add(addend));
+            *last = mem::replace(&mut self.first, slot.next);
+            count += 1;
+        }
+        self[*last].next = NIL;
+        count
     }
 
     /// Takes any operation out of the line, and leaves it its slot.
