@@ -636,3 +636,21 @@ fn a_crowd_is_posted_and_woken_a_bounded_number_at_a_time() {
     }
     assert!(lane.is_idle());
 }
+
+#[test]
+fn adds_to_one_address_under_different_keys_are_not_combined() {
+    let mut rig = Rig::new(limits(8, 16, true), 8, true);
+    for rkey in [1, 1, 2, 1, 2] {
+        let remote = Remote { addr: 8, rkey };
+        let add = Operation::bare(Opcode::FetchAdd { remote, addend: 1 });
+        rig.submit(SHARED, vec![(add, Arc::new(()))]);
+    }
+    let lane = &mut rig.lanes[SHARED];
+    lane.build_chain(&mut rig.send, &mut rig.stats);
+    let add = |rkey, addend| Opcode::FetchAdd {
+        remote: Remote { addr: 8, rkey },
+        addend,
+    };
+    let posted = lane.chain().requests.iter().map(|request| request.opcode);
+    assert_eq!(Vec::from_iter(posted), [add(1, 3), add(2, 2)]);
+}

@@ -77,6 +77,16 @@ fn a_takeover_waits_for_all_leases_ahead_and_a_beat_starts_it_afresh() {
 }
 
 #[test]
+fn every_way_to_a_grant_marks_the_turn_so_that_the_owner_cannot_pass_over_it() {
+    let (start, mut waiter) = (Instant::now(), waiter(1));
+    // It is next in line, takes over, or finds that the turn has come.
+    for (served, millis) in [(0, 0), (0, 1000), (1, 1001)] {
+        let next = waiter.next_swap(Turn::of(served), start + ms(millis));
+        assert_eq!(next.unwrap().to, Turn::of(1).next_beat());
+    }
+}
+
+#[test]
 fn try_lock_skips_only_tickets_that_it_has_watched() {
     let (start, turn, mut stall) = (Instant::now(), Turn::of(10), None);
     let mut look = |next, millis| Availability::of(next, turn, &mut stall, start + ms(millis));
