@@ -42,6 +42,7 @@ mod reconnect;
 mod region;
 mod serve;
 mod session;
+mod store;
 pub(crate) mod warnings;
 mod wire;
 pub(crate) mod words;
@@ -53,6 +54,7 @@ pub(crate) use counter::WordAddress;
 pub use directory::Directory;
 pub use kind::Kind;
 pub use region::Region;
+pub use store::Store;
 
 use crate::base::error::{Error, ErrorKind, Result};
 

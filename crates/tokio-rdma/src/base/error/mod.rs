@@ -112,6 +112,10 @@ pub enum ErrorKind {
     InvalidData,
     /// Anything else. A later release may give such an error a kind of its own.
     Other,
+    /// The owner's [`Store`](crate::names::Store) cannot be read or written.
+    StoreFailed,
+    /// The secret or the credentials are wrong or missing, at either end.
+    NotAdmitted,
 }
 
 impl Error {
@@ -254,9 +258,8 @@ impl From<Error> for io::Error {
             LibraryMissing | NoDevice | NotFound => io::ErrorKind::NotFound,
             AlreadyExists => io::ErrorKind::AlreadyExists,
             Withdrawn | OwnerRestarted => io::ErrorKind::StaleNetworkFileHandle,
-            PermissionDenied | AccessDenied | Revoked | RemoteAccess | InvalidRequest => {
-                io::ErrorKind::PermissionDenied
-            }
+            PermissionDenied | AccessDenied | Revoked | RemoteAccess | InvalidRequest
+            | NotAdmitted => io::ErrorKind::PermissionDenied,
             InvalidInput | OutOfBounds | Misaligned | TooLong | WrongKind => {
                 io::ErrorKind::InvalidInput
             }
@@ -271,7 +274,7 @@ impl From<Error> for io::Error {
             Disconnected => io::ErrorKind::ConnectionReset,
             Closed => io::ErrorKind::NotConnected,
             DeviceFailed => io::ErrorKind::NetworkDown,
-            RemoteFailure | Other => io::ErrorKind::Other,
+            RemoteFailure | StoreFailed | Other => io::ErrorKind::Other,
         };
         Self::new(kind, error)
     }
