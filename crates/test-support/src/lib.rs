@@ -7,12 +7,14 @@ mod deadline;
 #[cfg(feature = "device")]
 #[expect(missing_docs, reason = "most of it is named after what it calls")]
 pub mod device;
+mod etcd;
 mod examples;
 mod process;
 mod settings;
 
 pub use allocator::{Counting, allocations, heap_bytes};
 pub use deadline::{DEADLINE, PATIENCE, within};
+pub use etcd::Etcd;
 pub use examples::{assert_each_once, example, priors};
 pub use process::{Ended, Process, command, exit_with_parent, rerun};
 pub use settings::{fabric, on_iwarp, seeds};

@@ -26,6 +26,9 @@ const MODEL_CARD_SUITE: &str = "concurrency";
 const IWARP_TESTS: &str = "--include-ignored iwarp::";
 /// For the C peers, and the programs of rdma-core that we talk to.
 const GUEST_SUITE_PACKAGES: &[&str] = &["gcc", "libc6-dev", "librdmacm-dev", "rdmacm-utils"];
+/// The suites with tests that start an etcd, and what those need.
+const ETCD_SUITES: &[&str] = &["--test=cluster", "--test=command"];
+const ETCD_PACKAGES: &[&str] = &["etcd-server", "openssl"];
 
 /// Runs every test: on the software device, and on a card or on Soft-RoCE in a guest
 ///
@@ -36,6 +39,9 @@ pub struct Args {
     /// The workspace's tests and doctests, on the software device
     #[arg(long)]
     host: bool,
+    /// The tests of failover, on the software device and a real etcd
+    #[arg(long)]
+    etcd: bool,
     /// The FFI layouts against those of rdma-sys, which needs libclang 14
     #[arg(long)]
     layout: bool,
@@ -69,7 +75,7 @@ impl Args {
     }
 
     fn has_host_parts(&self) -> bool {
-        self.host || self.layout || self.model_card
+        self.host || self.etcd || self.layout || self.model_card
     }
 
     fn has_other_stack(&self) -> bool {
@@ -87,9 +93,10 @@ pub fn main(mut args: Args) -> Result<()> {
         let words = args.test_args().join(" ");
         ensure!(
             words.is_empty(),
-            "say where to look for `{words}`: add --host, --device or --suite NAME"
+            "say where to look for `{words}`: add --host, --etcd, --device or --suite NAME"
         );
-        [args.host, args.layout, args.model_card, args.device] = [true; 4];
+        [args.host, args.etcd, args.layout, args.model_card] = [true; 4];
+        args.device = true;
     }
     let (args, workspace) = (&args, &Workspace::load()?);
     let stage = Stage::new(workspace)?;
@@ -101,9 +108,10 @@ pub fn main(mut args: Args) -> Result<()> {
 
     let on_host = || {
         let host = args.host.then(|| host_tests(workspace, args));
+        let etcd = args.etcd.then(|| etcd_tests(workspace, args));
         let model_card = args.model_card.then(|| model_card_tests(workspace, args));
         Vec::from_iter(
-            [host, model_card, args.layout.then(layout_tests)]
+            [host, etcd, model_card, args.layout.then(layout_tests)]
                 .into_iter()
                 .flatten(),
         )
@@ -150,6 +158,18 @@ fn host_tests(workspace: &Workspace, args: &Args) -> Result<String> {
     let passed = suite::count_passed(test.env_remove("TOKIO_RDMA_FABRIC")).context("host tests")?;
     ensure!(passed > 0, "no host test ran");
     Ok(format!("passed: {passed} host tests"))
+}
+
+fn etcd_tests(workspace: &Workspace, args: &Args) -> Result<String> {
+    process::heading("Tests with etcd");
+    debian::install(ETCD_PACKAGES)?;
+    let mut test = workspace.command("test");
+    test.args(ETCD_SUITES).arg("--no-fail-fast");
+    test.args(["--", "--ignored", "--skip=released::"]);
+    let test = test.args(args.test_args()).env_remove("TOKIO_RDMA_FABRIC");
+    let passed = suite::count_passed(test).context("tests with etcd")?;
+    ensure!(passed > 0, "no test with etcd ran");
+    Ok(format!("passed: {passed} tests with etcd"))
 }
 
 fn model_card_tests(workspace: &Workspace, args: &Args) -> Result<String> {
@@ -221,7 +241,7 @@ fn prepare_device_tests(
         // Downloading needs little of the processors, so it goes on beside the build.
         let installing = scope.spawn(|| {
             if with_guest_suite {
-                debian::install(&[GUEST_SUITE_PACKAGES, vm::PACKAGES].concat())?;
+                debian::install(&[GUEST_SUITE_PACKAGES, ETCD_PACKAGES, vm::PACKAGES].concat())?;
             }
             if with_guest_suite || card.is_none() {
                 args.stack.image()?;

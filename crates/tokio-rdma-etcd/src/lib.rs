@@ -1,0 +1,11 @@
+#![doc = include_str!("../README.md")]
+
+mod candidate;
+mod cluster;
+mod gateway;
+mod kv;
+mod member;
+mod tls;
+
+pub use crate::candidate::Candidate;
+pub use crate::cluster::{Cluster, ClusterBuilder};
