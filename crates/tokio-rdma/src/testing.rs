@@ -40,12 +40,15 @@
 //! The network works on any other runtime too. It runs on the one in which it was made, or else first
 //! used, which must have timers enabled, and it stops when that runtime does.
 
+mod storage;
+
 use std::net::IpAddr;
 use std::time::Duration;
 
 use tokio_rdma_device::{AtomicCap, Depths};
 use tokio_rdma_soft::sim;
 
+pub use self::storage::{MemoryStore, Storage, StoreFault};
 use crate::api::endpoint::{Builder, Endpoint};
 
 /// Simulated hosts that can all reach each other. Clones are handles to one network.

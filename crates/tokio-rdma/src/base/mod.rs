@@ -3,6 +3,7 @@
 pub(crate) mod capability;
 pub(crate) mod choice;
 pub(crate) mod error;
+pub(crate) mod metrics;
 pub(crate) mod mutex;
 pub(crate) mod once_map;
 pub(crate) mod panic;

@@ -9,7 +9,7 @@ use crate::base::verb::Verb;
 ///
 /// With the feature `metrics`, each count also goes to the counter `tokio_rdma_<field>_total`,
 /// labelled with `device`, every few seconds and when a connection ends. Errors go to
-/// `tokio_rdma_errors_total`, labelled with `kind` as well.
+/// `tokio_rdma_errors_total` at once, labelled with `kind` as well.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
@@ -38,7 +38,8 @@ pub struct Stats {
 }
 
 impl Stats {
-    /// How many operations failed, for each kind of error that has occurred.
+    /// How many operations failed, for each kind of error that has occurred. One that a reconnecting
+    /// client tries again counts only if its caller gets an error.
     pub fn errors(&self) -> impl Iterator<Item = (ErrorKind, u64)> + '_ {
         self.errors.iter().copied()
     }

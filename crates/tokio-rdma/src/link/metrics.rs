@@ -37,14 +37,5 @@ impl Exporter {
                 counter!(name, "device" => Arc::clone(&self.device)).increment(*now - *before);
             }
         }
-        for (kind, count) in now.errors() {
-            let known = before
-                .errors()
-                .find(|&(known, _)| known == kind)
-                .map_or(0, |(_, n)| n);
-            let (device, kind) = (Arc::clone(&self.device), format!("{kind:?}"));
-            counter!("tokio_rdma_errors_total", "device" => device, "kind" => kind)
-                .increment(count - known);
-        }
     }
 }

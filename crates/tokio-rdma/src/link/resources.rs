@@ -15,6 +15,7 @@ use tokio_rdma_device::{
 use super::registry::StatsHandle;
 use super::{LinkConfig, LinkContext, Receives};
 use crate::base::error::{Error, Result, explain};
+use crate::base::metrics::Gauged;
 use crate::base::runtime::Runtime;
 use crate::memory::{Borrower, DevicePd, Exposure, Member, Payload, Pool, Shortage};
 use crate::queue::{Cells, CqReservation, PieceLimits, Queue, QueueParts, SendLimits, Supply};
@@ -56,6 +57,7 @@ struct Retained {
     _scope: Arc<DevicePd>,
     _member: Member,
     _permit: OwnedSemaphorePermit,
+    _gauged: Gauged,
 }
 
 impl Retained {
@@ -69,6 +71,7 @@ impl Retained {
             _scope,
             _member,
             _permit,
+            _gauged,
         } = self;
         mem::forget((id, _cells, _offered, _reservation, _scope));
     }
@@ -166,6 +169,7 @@ impl Link {
                 _scope: Arc::clone(&pd),
                 _member: budget.join(Arc::clone(&queue) as _),
                 _permit: permit,
+                _gauged: Gauged::new("tokio_rdma_connections"),
             }),
             queue,
             pd,

@@ -8,8 +8,11 @@ use futures::FutureExt;
 use futures::future::{BoxFuture, ready, select, try_join_all};
 use tokio::sync::{SetOnce, watch};
 
+use super::limit::Limit;
 use super::object::{OWNER, Object, Watcher};
 use super::session::ClientHold;
+use super::validity::{CallStart, KnownOwner, Validity};
+use super::wire::Stored;
 use super::words::Word;
 use crate::api::connection::Connection;
 use crate::api::remote::RemoteRegion;
@@ -22,6 +25,10 @@ pub(crate) struct Binding {
     /// As many as its kind has.
     pub(crate) parts: Vec<RemoteRegion>,
     pub(crate) notices: Arc<Notices>,
+    /// The life of the owner that it reaches.
+    pub(crate) owner: Arc<KnownOwner>,
+    /// What the owner's store had of the object when it was opened.
+    pub(super) stored: Option<Stored>,
     /// Set once its connection has ended and its handle has found out what takes its place.
     is_replaced: AtomicBool,
     hold: Hold,
@@ -33,6 +40,7 @@ pub(crate) struct Notices {
     pub(super) withdrawn: SetOnce<()>,
     /// The value of the latest notice of change. What it means depends on the kind.
     pub(crate) changed: watch::Sender<u64>,
+    pub(super) limit: Limit,
 }
 
 /// What keeps the owner from reusing an object's memory.
@@ -46,12 +54,16 @@ impl Binding {
         id: u64,
         parts: Vec<RemoteRegion>,
         notices: Arc<Notices>,
+        owner: Arc<KnownOwner>,
+        stored: Option<Stored>,
         hold: Hold,
     ) -> Self {
         Self {
             id,
             parts,
             notices,
+            owner,
+            stored,
             is_replaced: AtomicBool::new(false),
             hold,
         }
@@ -61,15 +73,17 @@ impl Binding {
     /// the runtime that is to drive them.
     pub(crate) async fn through_loopback(object: Arc<Object>) -> Result<Self> {
         let parts = try_join_all(object.words().map(Word::through_loopback)).await?;
-        let notices = Arc::clone(&object.notices);
-        Ok(Self::new(object.id, parts, notices, Hold::Owner(object)))
+        let (notices, owner) = (Arc::clone(&object.notices), Arc::clone(&object.owner));
+        let stored = object.contents.claim.as_ref().map(|claim| claim.stored());
+        let (id, hold) = (object.id, Hold::Owner(object));
+        Ok(Self::new(id, parts, notices, owner, stored, hold))
     }
 
     pub(super) fn connection(&self) -> &Connection {
         self.parts[0].connection()
     }
 
-    pub(super) fn is_cut_off(&self) -> bool {
+    pub(crate) fn is_cut_off(&self) -> bool {
         self.parts.iter().any(|part| part.connection().is_closed())
     }
 
@@ -86,6 +100,37 @@ impl Binding {
     /// The length and the rights of each part.
     pub(super) fn shape(&self) -> impl Iterator<Item = (usize, Access)> {
         self.parts.iter().map(|part| (part.len(), part.access()))
+    }
+
+    /// Call this before an add whose result goes to [`vouches_for`](Self::vouches_for).
+    #[inline]
+    pub(crate) fn call_start(&self) -> Option<CallStart> {
+        self.owner.validity.as_ref().map(Validity::call_start)
+    }
+
+    /// Whether the values before `end` count, for a call that began at `start`, and leave nothing to
+    /// do. If not, it is for `Handle::vouch` to find out.
+    #[inline]
+    pub(crate) fn vouches_for(&self, end: u64, start: Option<CallStart>) -> bool {
+        let validity = self.owner.validity.as_ref().zip(start);
+        self.notices.limit.is_ample(end)
+            && validity.is_some_and(|(validity, start)| validity.has_held_since(start))
+    }
+
+    /// Waits until the values before `end` are below the limit, and the owner's life is valid.
+    pub(super) async fn vouched(&self, end: u64) -> Result<()> {
+        let Some(validity) = &self.owner.validity else {
+            return Ok(());
+        };
+        if self.notices.limit.should_ask(end) {
+            match &self.hold {
+                Hold::Client(hold) => hold.reserve(end),
+                Hold::Owner(object) => object.reserve(end),
+            }
+        }
+        self.notices.limit.wait_for(end).await?;
+        validity.wait().await;
+        Ok(())
     }
 
     /// Waits until the object is withdrawn or the connection ends.

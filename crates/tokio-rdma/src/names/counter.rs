@@ -5,6 +5,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use super::binding::Binding;
+use super::claim::Blueprint;
 use super::handle::{Handle, attempt};
 use super::object::{Contents, Part};
 use super::{Client, Directory, Kind};
@@ -45,7 +46,7 @@ pub struct Counter {
 #[repr(align(128))]
 pub(crate) struct BoundWord {
     pub(crate) remote: RemoteAtomicU64,
-    binding: Arc<Binding>,
+    pub(crate) binding: Arc<Binding>,
     handle: Arc<Handle>,
     address: WordAddress,
 }
@@ -74,12 +75,24 @@ macro_rules! forward {
 
 impl Directory {
     /// Publishes a counter that starts at `initial`. See [cancel safety](Self#cancel-safety).
+    ///
+    /// If the directory's store knows the counter, it starts at the stored value instead. That is
+    /// exact after an [orderly stop](Self::stop), and else [may be old](Self::stale_counters).
     pub async fn publish_counter(&self, name: &str, initial: u64) -> Result<()> {
         self.check_room(name)?;
+        if let Some(life) = &self.0.life {
+            let blueprint = Blueprint {
+                kind: Kind::Counter,
+                words: |value| vec![value],
+                service: None,
+            };
+            return self.publish_stored(life, name, initial, blueprint).await;
+        }
         let contents = Contents {
             kind: Kind::Counter,
             parts: vec![Part::Word(self.0.words.take(initial).await?)],
             service: None,
+            claim: None,
         };
         self.0.table.lock().insert(name, contents)
     }
@@ -207,6 +220,7 @@ impl Counter {
     pub async fn remote(&self) -> Result<RemoteAtomicU64> {
         self.handle().connected_binding().await?;
         let word = self.later()?;
+        (word.binding.connection()).hint(|hints| hints.is_retried = false);
         Ok(word.remote.clone().keeping(word))
     }
 }
@@ -260,8 +274,16 @@ impl Counter {
     /// Fails if the object is known to be gone. It is as cheap as [`bound`](Self::bound).
     #[inline]
     pub(crate) fn check(&self) -> Result<()> {
-        self.bound()?;
-        self.handle().check_owner()
+        self.handle().check_owner(&self.bound()?.binding)
+    }
+
+    #[cold]
+    pub(crate) fn count(&self, error: Error) -> Error {
+        self.handle().count(error)
+    }
+
+    pub(crate) async fn fail(&self, error: Error) -> Error {
+        self.handle().fail(error).await
     }
 }
 

@@ -1,18 +1,20 @@
 //! The owner's side.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 use std::{fmt, mem};
 
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 
 use super::binding::Binding;
 use super::generations::Generations;
 use super::handle::{Handle, Opener};
+use super::life::Life;
 use super::object::{Notice, Table};
+use super::stop::{Phase, Stopping};
+use super::validity::KnownOwner;
 use super::warnings::Warning;
-use super::wire::Incarnation;
 use super::words::WordStore;
 use super::{Entry, Kind, check_name, random_id, what_there_is};
 use crate::api::endpoint::Endpoint;
@@ -34,7 +36,8 @@ const NOTICE_PERIOD: Duration = Duration::from_secs(2);
 ///
 /// # Cancel safety
 ///
-/// Dropping the future of a `publish` or an `open` method changes nothing.
+/// Dropping the future of a `publish` or an `open` method changes nothing. The exception is a
+/// publication that has to write to a store, which goes on once its future has been polled.
 #[derive(Clone)]
 pub struct Directory(pub(crate) Arc<DirectoryState>);
 
@@ -43,9 +46,15 @@ pub(crate) struct DirectoryState {
     pub(crate) words: Arc<WordStore>,
     pub(crate) open_locks: OpenLocks,
     pub(crate) locks: Arc<OwnedLocks>,
+    /// There is one if the directory has a store.
+    pub(crate) life: Option<Arc<Life>>,
     pub(super) endpoint: Endpoint,
     pub(super) domain: Domain,
-    pub(super) incarnation: Incarnation,
+    pub(super) owner: Arc<KnownOwner>,
+    pub(super) phase: watch::Sender<Phase>,
+    pub(super) stopping: Mutex<Option<Stopping>>,
+    /// Each client's session has a receiver, until its connection has ended.
+    pub(super) sessions: watch::Sender<()>,
     pub(super) next_client: AtomicU64,
     pub(super) generations: Generations,
     /// For peers that are no clients of this version of the format.
@@ -60,25 +69,43 @@ impl Directory {
     /// An empty directory, for the listeners of `endpoint`.
     pub fn new(endpoint: &Endpoint) -> Result<Self> {
         let incarnation = random_id().map_err(|error| error.context("cannot make a directory"))?;
-        Ok(Self(Arc::new(DirectoryState {
-            table: Mutex::default(),
-            words: WordStore::new(endpoint),
+        let (words, owner) = (WordStore::new(endpoint), KnownOwner::new(incarnation, None));
+        let phase = watch::Sender::new(Phase::Serving);
+        Ok(Self::assemble(endpoint, words, owner, phase, None))
+    }
+
+    pub(super) fn assemble(
+        endpoint: &Endpoint,
+        words: Arc<WordStore>,
+        owner: Arc<KnownOwner>,
+        phase: watch::Sender<Phase>,
+        life: Option<Arc<Life>>,
+    ) -> Self {
+        Self(Arc::new(DirectoryState {
+            table: Mutex::new(Table::new(&owner)),
+            words,
             open_locks: OpenLocks::default(),
             locks: Arc::default(),
+            life,
             endpoint: endpoint.clone(),
             domain: Domain::new(),
-            incarnation,
+            owner,
+            phase,
+            stopping: Mutex::default(),
+            sessions: watch::Sender::new(()),
             next_client: AtomicU64::new(0),
             generations: Generations::default(),
             strangers: Warning::default(),
             failed_accepts: Warning::default(),
             failed_requests: Warning::default(),
-        })))
+        }))
     }
 
     /// Fails if `name` cannot be published now.
     pub(crate) fn check_room(&self, name: &str) -> Result<()> {
         check_name(name)?;
+        let serving = self.0.phase.borrow().check();
+        serving.map_err(|error| error.context(format_args!("cannot publish {name:?}")))?;
         self.0.table.lock().check_room(name)
     }
 
@@ -88,6 +115,9 @@ impl Directory {
     /// It waits up to 2 s for the clients that have the object open to hear of it. One that is slower
     /// goes on using the old memory until it does hear, and disturbs nothing: that memory is used
     /// again only when the last handle has been dropped, or its connection has ended.
+    ///
+    /// A store keeps the object's record, so a sequence or a lock that is published again goes on
+    /// above all that it gave out.
     ///
     /// # Cancel safety
     ///
@@ -103,6 +133,9 @@ impl Directory {
             };
             if let Some(service) = &object.contents.service {
                 service.withdrawn(&object);
+                if let Some(life) = &self.0.life {
+                    life.has_unseen_holders.store(true, Ordering::Relaxed);
+                }
             }
             object
         };

@@ -1,17 +1,21 @@
 //! What all named handles share: a tie to one object, which moves to each new connection.
 
 use std::fmt;
+use std::pin::pin;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use futures::FutureExt;
-use futures::future::{BoxFuture, Shared};
+use futures::future::{BoxFuture, Either, Shared, select};
 use tokio::task::coop;
+use tokio::time::Instant;
 
 use super::binding::Binding;
+use super::builder::DEFAULT_TIMEOUT;
 use super::object::Object;
-use super::reconnect::KnownOwner;
 use super::session::Session;
-use super::wire::{Incarnation, malformed};
+use super::validity::Validity;
+use super::wire::malformed;
 use super::{Client, Kind, withdrawn};
 use crate::base::error::explain::runtime_gone;
 use crate::base::error::{Error, ErrorKind, Outcome, Result};
@@ -22,8 +26,7 @@ pub(crate) struct Handle {
     pub(crate) name: String,
     /// Where its background tasks and timers go, whoever calls.
     pub(crate) runtime: Runtime,
-    kind: Kind,
-    id: u64,
+    pub(crate) kind: Kind,
     opener: Opener,
     binding: Mutex<Arc<Binding>>,
     /// Why it will never work again, if that was found on a new connection.
@@ -33,7 +36,7 @@ pub(crate) struct Handle {
 
 /// Who opened a handle, and so can open it again.
 pub(super) enum Opener {
-    Client(Client, Arc<KnownOwner>),
+    Client(Client),
     Owner(Arc<Object>),
 }
 
@@ -44,8 +47,9 @@ struct Reopening {
     done: Shared<BoxFuture<'static, Result<()>>>,
 }
 
-/// Tells an object from all others that one client or directory can open.
-pub(crate) type ObjectKey = (Option<Incarnation>, u64);
+/// Tells an object from all others that one client or directory can open: by its lineage if it
+/// has one, and else by its owner's incarnation and its id.
+pub(crate) type ObjectKey = ([u8; 16], u64);
 
 /// Evaluates `$call` with what `$source.bound()` gives, and once more on a new connection if it was
 /// certainly not applied. It is a macro because a closure's future cannot be shown to be `Send`, and
@@ -56,11 +60,12 @@ macro_rules! attempt {
         loop {
             let $bound = match bound {
                 Ok(bound) => bound,
-                Err(error) => break Err($crate::names::handle::after_yield(error).await),
+                Err(error) => break Err($source.fail(error).await),
             };
             match $call {
                 // Boxed, to keep the futures of operations small.
                 Err(error) if is_first => bound = Box::pin($source.recover(&$bound, error)).await,
+                Err(error) => break Err($source.count(error)),
                 result => break result,
             }
             is_first = false;
@@ -82,7 +87,6 @@ impl Handle {
             name: name.into(),
             runtime: binding.connection().runtime().clone(),
             kind,
-            id: binding.id,
             opener,
             binding: Mutex::new(Arc::new(binding)),
             gone: OnceLock::new(),
@@ -91,18 +95,50 @@ impl Handle {
     }
 
     pub(crate) fn key(&self) -> ObjectKey {
-        match &self.opener {
-            Opener::Client(_, owner) => (Some(owner.incarnation), self.id),
-            Opener::Owner(_) => (None, self.id),
-        }
+        let binding = self.binding.lock();
+        let in_this_life = (binding.owner.incarnation, binding.id);
+        (binding.stored).map_or(in_this_life, |stored| (stored.lineage, 0))
     }
 
     /// The client that opened it, unless the owner did.
     pub(crate) fn client(&self) -> Option<&Client> {
         match &self.opener {
-            Opener::Client(client, _) => Some(client),
+            Opener::Client(client) => Some(client),
             Opener::Owner(_) => None,
         }
+    }
+
+    /// Whether its object has a record in the owner's store.
+    pub(crate) fn is_stored(&self) -> bool {
+        self.binding.lock().stored.is_some()
+    }
+
+    /// Whether it moves to the next life of its owner by itself. A lock's does not, because a ticket
+    /// must never meet the words of another life. That takes a [`successor`](Self::successor).
+    pub(crate) fn follows_restarts(&self) -> bool {
+        self.kind != Kind::Lock && self.is_stored()
+    }
+
+    /// The end of the validity of the life that it is bound to, if its owner has a store.
+    pub(crate) fn valid_until(&self) -> Option<Instant> {
+        (self.binding.lock().owner.validity.as_ref()).map(Validity::until)
+    }
+
+    /// How long a call may wait for the owner.
+    pub(crate) fn patience(&self) -> Duration {
+        self.client().map_or(DEFAULT_TIMEOUT, Client::timeout)
+    }
+
+    /// Counts an error that is on its way to a caller.
+    #[cold]
+    pub(crate) fn count(&self, error: Error) -> Error {
+        let binding = Arc::clone(&self.binding.lock());
+        binding.connection().count(error)
+    }
+
+    /// Like [`count`](Self::count), and may yield.
+    pub(crate) async fn fail(&self, error: Error) -> Error {
+        after_yield(self.count(error)).await
     }
 
     /// The binding for an operation to keep until it is done. Its connection may have ended.
@@ -119,17 +155,44 @@ impl Handle {
 
     /// Fails if the object is known to be gone.
     pub(crate) fn check(&self) -> Result<()> {
-        self.bound()?;
-        self.check_owner()
+        self.check_owner(&*self.bound()?)
     }
 
-    /// Fails if the owner is known to have restarted.
+    /// Fails if the owner that `binding` reaches is known to have restarted.
     #[inline]
-    pub(super) fn check_owner(&self) -> Result<()> {
-        match &self.opener {
-            Opener::Client(_, owner) if owner.has_restarted() => Err(self.restarted()),
-            _ => Ok(()),
+    pub(super) fn check_owner(&self, binding: &Binding) -> Result<()> {
+        match binding.owner.has_restarted() {
+            true => Err(self.restarted()),
+            false => Ok(()),
         }
+    }
+
+    /// Waits up to `patience` until the owner vouches for the values before `end`, which `binding`
+    /// has given. An owner without a store does so at once.
+    pub(crate) async fn vouch(
+        &self,
+        binding: &Binding,
+        end: u64,
+        patience: Duration,
+    ) -> Result<()> {
+        let (vouched, interrupted) = (pin!(binding.vouched(end)), pin!(binding.interrupted()));
+        let error = match (self.runtime.timeout(patience, select(vouched, interrupted))).await? {
+            Some(Either::Left((Ok(()), _))) => return Ok(()),
+            Some(Either::Left((Err(error), _))) => error.context("it has reached its stored limit"),
+            Some(Either::Right(_)) if binding.notices.withdrawn.initialized() => {
+                return Err(withdrawn(&self.name, self.kind));
+            }
+            Some(Either::Right(_)) => binding.connection().closed().await,
+            None => {
+                let message = format!(
+                    "the owner has not vouched for it in {:?}: its program is stalled, or cannot \
+                     reach its store",
+                    self.patience()
+                );
+                Error::new(ErrorKind::TimedOut, message)
+            }
+        };
+        Err(error.context(format_args!("cannot use the {} {:?}", self.kind, self.name)))
     }
 
     /// Whether a new connection follows when the present one ends.
@@ -151,16 +214,13 @@ impl Handle {
     }
 
     /// Like [`bound`](Self::bound), but first replaces a binding whose connection has ended.
-    pub(super) async fn connected_binding(self: &Arc<Self>) -> Result<Arc<Binding>> {
+    pub(crate) async fn connected_binding(self: &Arc<Self>) -> Result<Arc<Binding>> {
         let old = self.bound()?;
         if !old.is_cut_off() {
             return Ok(old);
         }
         let reopened = match &self.opener {
-            Opener::Client(client, _) => {
-                let reopen = |session, _| self.reopen_on(session);
-                client.with_session(reopen).await
-            }
+            Opener::Client(client) => client.with_session(|session| self.reopen_on(session)).await,
             Opener::Owner(object) => {
                 let binding = Binding::through_loopback(Arc::clone(object));
                 self.rebind(None, binding).await
@@ -177,11 +237,47 @@ impl Handle {
     }
 
     async fn reopen_on(self: &Arc<Self>, session: Arc<Session>) -> Result<()> {
-        self.check_owner()?;
-        let (name, kind, id) = (self.name.clone(), self.kind, self.id);
-        let generation = Some(session.generation);
-        let binding = async move { session.open(&name, kind, Some(id)).await };
-        self.rebind(generation, binding).await
+        let (handle, old, generation) = (Arc::clone(self), self.bound()?, session.generation);
+        if !self.follows_restarts() {
+            self.check_owner(&old)?;
+        }
+        let binding = async move { handle.open_after(&old, &session).await };
+        self.rebind(Some(generation), binding).await
+    }
+
+    /// A handle to the same stored object in the owner's present life.
+    pub(crate) async fn successor(&self) -> Result<Arc<Self>> {
+        let old = &Arc::clone(&self.binding.lock());
+        let client = self.client().ok_or_else(|| self.restarted())?;
+        let opening = |session: Arc<Session>| async move { self.open_after(old, &session).await };
+        let (binding, opener) = (client.with_session(opening).await?, client.clone());
+        Ok(Self::new(
+            &self.name,
+            self.kind,
+            binding,
+            Opener::Client(opener),
+        ))
+    }
+
+    /// Opens on `session` what `old` stood for, which in another life only a stored object can be.
+    async fn open_after(&self, old: &Binding, session: &Session) -> Result<Binding> {
+        if session.owner.incarnation == old.owner.incarnation {
+            return session.open(&self.name, self.kind, Some(old.id)).await;
+        }
+        let lineage = old.stored.ok_or_else(|| self.restarted())?.lineage;
+        let new = session.open(&self.name, self.kind, None).await?;
+        let stored = new.stored.filter(|stored| stored.lineage == lineage);
+        let start = stored.ok_or_else(|| self.restarted())?.start;
+        let limit = old.notices.limit.reserved().limit;
+        if start < limit {
+            let message = format!(
+                "the {} {:?} starts at {start} in the owner's new life, and had reached {limit}: its \
+                 store has gone back, so publish it from a higher value",
+                self.kind, self.name
+            );
+            return Err(Error::new(ErrorKind::InvalidData, message));
+        }
+        Ok(new)
     }
 
     /// Replaces the binding with what `new` gives. That runs in a task, so a caller that stops

@@ -2,7 +2,7 @@
 //!
 //! A new kind needs a row here and a module of its own. That module adds its `publish` and `open`
 //! methods to `Directory` and `Client`, and a [`Service`](super::object::Service) if the owner's CPU
-//! has work to do for it. Nothing else in `names` tells one kind from another.
+//! has work to do for it.
 
 use std::fmt;
 
@@ -18,6 +18,8 @@ pub enum Kind {
     Region,
     /// A kind that a later release of the owner has, and that this one cannot open.
     Unknown,
+    /// A sequence, which opens as a [`sync::Sequencer`](crate::sync::Sequencer).
+    Sequence,
 }
 
 /// One of the pieces of memory that make up an object. A client gets a descriptor for each.
@@ -36,6 +38,7 @@ const KINDS: &[Row] = &[
     Row(Kind::Counter, 1, "counter", &[PartType::Word]),
     Row(Kind::Lock, 2, "lock", &[PartType::Word; 2]),
     Row(Kind::Region, 3, "region", &[PartType::Region]),
+    Row(Kind::Sequence, 4, "sequence", &[PartType::Word]),
 ];
 const UNKNOWN: &Row = &Row(Kind::Unknown, 0, "unknown", &[]);
 
@@ -50,6 +53,11 @@ impl Kind {
 
     pub(super) fn code(self) -> u8 {
         self.row().1
+    }
+
+    /// Whether a store keeps a mark for it, so that a client has to heed its limit and the validity.
+    pub(super) fn has_mark(self) -> bool {
+        matches!(self, Self::Lock | Self::Sequence)
     }
 
     pub(super) fn parts(self) -> &'static [PartType] {

@@ -23,37 +23,56 @@
 //! # Ok(()) }
 //! ```
 //!
-//! **All state lives in the owner's memory, and goes with it.** A handle belongs to one object of
-//! one `Directory`. Once the object is gone the handle fails, as [`Withdrawn`](ErrorKind::Withdrawn)
-//! or [`OwnerRestarted`](ErrorKind::OwnerRestarted), even if the name has been published again.
+//! **Without a [`Store`], all state lives in the owner's memory, and goes with it.** A handle belongs
+//! to one object of one `Directory`. Once the object is gone the handle fails, as
+//! [`Withdrawn`](ErrorKind::Withdrawn) or [`OwnerRestarted`](ErrorKind::OwnerRestarted), even if the
+//! name has been published again. [`Directory::with_store`] gives sequences and locks that survive
+//! their owner.
 //!
 //! A name is 1 to 255 bytes of UTF-8, and a directory holds up to 1,048,576 of them. Whoever can
-//! connect can use every object.
+//! connect can use every object, unless a [`Gate`] stands before the directory.
 
+mod admission;
 pub(crate) mod binding;
+mod builder;
+pub(crate) mod claim;
 mod client;
 mod counter;
+mod dial;
 mod directory;
+mod gate;
 mod generations;
 pub(crate) mod handle;
 mod kind;
+mod life;
+mod limit;
 pub(crate) mod object;
+mod owner_session;
 mod reconnect;
+mod record;
 mod region;
+mod renewal;
+mod secret;
 mod serve;
 mod session;
-mod store;
+mod stop;
+pub(crate) mod store;
+mod validity;
 pub(crate) mod warnings;
 mod wire;
 pub(crate) mod words;
 
+pub use builder::ClientBuilder;
+pub use client::Client;
 pub(crate) use client::CloseDelay;
-pub use client::{Client, ClientBuilder};
 pub use counter::Counter;
-pub(crate) use counter::WordAddress;
+pub(crate) use counter::{WordAddress, WordRef};
 pub use directory::Directory;
+pub use gate::{Applicant, Gate};
 pub use kind::Kind;
+pub use reconnect::Status;
 pub use region::Region;
+pub use secret::Secret;
 pub use store::Store;
 
 use crate::base::error::{Error, ErrorKind, Result};
@@ -160,8 +179,8 @@ fn check_name(name: &str) -> Result<()> {
 }
 
 /// A number that no other directory or client has.
-fn random_id() -> Result<[u8; 16]> {
-    let mut id = [0; 16];
+fn random_id<const N: usize>() -> Result<[u8; N]> {
+    let mut id = [0; N];
     getrandom::fill(&mut id).map_err(|error| {
         let message = format!("the system gave no random bytes ({error})");
         Error::new(ErrorKind::Other, message)

@@ -9,6 +9,9 @@ use futures::future::try_join_all;
 use tokio::sync::mpsc;
 
 use super::binding::Notices;
+use super::claim::Claim;
+use super::limit::Reserved;
+use super::validity::KnownOwner;
 use super::words::Word;
 use super::{Entry, Kind, MAX_OBJECTS, NAMES_SHOWN, Refusal};
 use crate::api::connection::Connection;
@@ -27,9 +30,10 @@ pub(crate) struct Object {
     /// Never 0, and never used twice by one directory.
     pub(super) id: u64,
     pub(super) contents: Contents,
+    pub(super) owner: Arc<KnownOwner>,
     /// For the owner's own handles.
     pub(super) notices: Arc<Notices>,
-    /// The clients to tell of its withdrawal.
+    /// The clients that have it open.
     pub(super) holders: Mutex<BTreeMap<ClientNumber, mpsc::UnboundedSender<Notice>>>,
 }
 
@@ -39,6 +43,8 @@ pub(crate) struct Contents {
     /// As the table of kinds lists them.
     pub(crate) parts: Vec<Part>,
     pub(crate) service: Option<Arc<dyn Service>>,
+    /// There is one if it has a record in a store.
+    pub(crate) claim: Option<Arc<Claim>>,
 }
 
 pub(crate) enum Part {
@@ -61,6 +67,9 @@ pub(crate) trait Service: Send + Sync {
 
     /// The object has been withdrawn, and its name cannot be published again until this returns.
     fn withdrawn(&self, object: &Object);
+
+    /// Whether a client may rely on the object even after it has been cut off.
+    fn is_in_use(&self, object: &Object) -> bool;
 }
 
 /// A client that has asked for notices of change.
@@ -89,6 +98,13 @@ pub(super) enum Notice {
         id: u64,
         value: u64,
     },
+    Raised {
+        id: u64,
+        reserved: Reserved,
+    },
+    /// The mark of the object with this id cannot be raised, for this reason.
+    StoreFailed(u64, String),
+    Stopping,
 }
 
 impl Watcher {
@@ -110,6 +126,19 @@ impl Object {
             Part::Word(word) => Some(word),
             Part::Region(_) => None,
         })
+    }
+
+    pub(super) fn tell_holders(&self, notice: impl Fn() -> Notice) {
+        for holder in self.holders.lock().values() {
+            let _ = holder.send(notice());
+        }
+    }
+
+    /// Has more set aside in the store, if the values before `end` bring its limit near.
+    pub(super) fn reserve(self: &Arc<Self>, end: u64) {
+        if let Some(claim) = &self.contents.claim {
+            claim.reserve(self, end);
+        }
     }
 
     /// Keeps its words from ever being reused, because an operation may yet reach them.
@@ -149,13 +178,25 @@ impl Part {
 }
 
 /// The names that are published.
-#[derive(Default)]
 pub(crate) struct Table {
+    owner: Arc<KnownOwner>,
     objects: BTreeMap<String, Arc<Object>>,
     last_id: u64,
 }
 
 impl Table {
+    pub(super) fn new(owner: &Arc<KnownOwner>) -> Self {
+        Self {
+            owner: Arc::clone(owner),
+            objects: BTreeMap::new(),
+            last_id: 0,
+        }
+    }
+
+    pub(super) fn all(&self) -> BTreeMap<String, Arc<Object>> {
+        self.objects.clone()
+    }
+
     pub(super) fn len(&self) -> usize {
         self.objects.len()
     }
@@ -181,9 +222,13 @@ impl Table {
         let object = Object {
             id: self.last_id,
             contents,
+            owner: Arc::clone(&self.owner),
             notices: Arc::default(),
             holders: Mutex::default(),
         };
+        if let Some(claim) = &object.contents.claim {
+            object.notices.limit.raise(claim.stored().reserved);
+        }
         self.objects.insert(name.into(), Arc::new(object));
         Ok(())
     }

@@ -1,140 +1,115 @@
-//! The task that keeps a reconnecting client connected.
+//! The task that watches a client's connection, and replaces it if the client reconnects.
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
 
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
-use super::session::{Session, SessionConfig};
-use super::wire::Incarnation;
-use crate::base::error::Error;
+use super::dial::{Dialer, Next, Target};
+use super::session::Session;
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::metrics::{self, Gauged};
 
-const FIRST_PAUSE: Duration = Duration::from_millis(20);
-const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+/// Whether a [`Client`](super::Client) has an owner, from [`Client::status`](super::Client::status).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Status {
+    /// It is connected to the owner at this address.
+    Connected(SocketAddr),
+    /// It is looking for an owner. The error is why it lost the last, or why its latest attempts failed.
+    Reconnecting(Error),
+    /// Its connection has ended for this cause, and no other follows.
+    Closed(Error),
+}
 
-/// How a client is connected.
-pub(super) struct ClientStatus {
+/// The session that a client's calls use.
+pub(super) struct Current {
     /// The latest, which may have ended.
     pub(super) session: Arc<Session>,
-    /// The owner that this session is with.
-    pub(super) owner: Arc<KnownOwner>,
-    /// Why the latest attempt to replace it failed.
+    /// Why the latest attempts to replace it failed.
     pub(super) failure: Option<Error>,
     /// Whether a new session is to follow this one.
     pub(super) reconnects: bool,
 }
 
-/// A directory that a client has been connected to, with no other in between.
-pub(super) struct KnownOwner {
-    pub(super) incarnation: Incarnation,
-    has_restarted: AtomicBool,
+pub(super) struct Reconnector {
+    pub(super) current: watch::Sender<Current>,
+    pub(super) status: watch::Sender<Status>,
+    pub(super) dialer: Dialer,
+    pub(super) targets: Vec<Target>,
 }
 
-impl KnownOwner {
-    pub(super) fn of(session: &Session) -> Arc<Self> {
-        Arc::new(Self {
-            incarnation: session.incarnation,
-            has_restarted: AtomicBool::new(false),
-        })
-    }
-
-    /// Whether the client has met another directory since.
-    #[inline]
-    pub(super) fn has_restarted(&self) -> bool {
-        self.has_restarted.load(Ordering::Relaxed)
-    }
-}
-
-impl ClientStatus {
-    fn replace_session(&mut self, session: Session) {
-        if session.incarnation != self.owner.incarnation {
-            self.owner.has_restarted.store(true, Ordering::Relaxed);
-            self.owner = KnownOwner::of(&session);
-        }
-        (self.session, self.failure) = (Arc::new(session), None);
-    }
-}
-
-/// Replaces each session that ends with one to any of `addrs`. It runs until it is aborted.
-pub(super) async fn keep_connected(
-    status: watch::Sender<ClientStatus>,
-    config: SessionConfig,
-    mut addrs: Vec<SocketAddr>,
-) {
-    let latest = || status.borrow().session.connection.clone();
-    // It differs between clients, and repeats in a seeded run.
-    let seed = BuildHasherDefault::<DefaultHasher>::new().hash_one(latest().local_addr());
-    let mut backoff = ReconnectPauses::new(seed);
-    let mut generation = 0;
-    while status.borrow().reconnects {
-        let (since, owner) = (Instant::now(), latest().peer_addr());
-        let cause = latest().closed().await;
-        tracing::debug!(%owner, %cause, "reconnecting");
-        // An owner that accepts and then hangs up is backed off from like one that is down.
-        if since.elapsed() >= LONGEST_PAUSE {
-            backoff.reset();
-        }
-        // The address that worked last is tried first.
-        addrs.sort_by_key(|&addr| addr != owner);
-        let session = loop {
-            sleep(backoff.pause()).await;
-            generation += 1;
-            match Session::connect(&config, &addrs, generation).await {
-                Ok(session) => break session,
-                Err(error) => status.send_modify(|status| status.failure = Some(error)),
+impl Reconnector {
+    /// Replaces each session that ends, for as long as the client reconnects.
+    pub(super) async fn run(mut self) {
+        loop {
+            let connection = self.current.borrow().session.connection.clone();
+            let (since, owner) = (Instant::now(), connection.peer_addr());
+            let cause = connection.closed().await;
+            if !self.current.borrow().reconnects {
+                if cause.kind() != ErrorKind::Closed {
+                    tracing::info!(%owner, %cause, "lost the owner");
+                }
+                return announce(&self.status, Status::Closed(cause));
             }
-        };
-        status.send_modify(|status| {
-            // An abort comes too late for a task that is running.
-            if status.reconnects {
-                status.replace_session(session);
+            tracing::warn!(%owner, %cause, "lost the owner, and reconnecting");
+            announce(&self.status, Status::Reconnecting(cause));
+            for (index, target) in self.targets.iter_mut().enumerate() {
+                target.pauses.seed((connection.local_addr(), index));
+                // An owner that accepts and then hangs up is backed off from like one that is down.
+                if since.elapsed() >= target.pauses.longest {
+                    target.pauses.reset();
+                }
             }
+            if let Err(gone) = self.reconnect().await {
+                return announce(&self.status, Status::Closed(gone));
+            }
+        }
+    }
+
+    /// It fails only if the runtime has gone.
+    async fn reconnect(&mut self) -> Result<()> {
+        let (_gauged, began) = (
+            Gauged::new("tokio_rdma_clients_reconnecting"),
+            Instant::now(),
+        );
+        let (current, status) = (&self.current, &self.status);
+        let dialing = self.dialer.dial(&mut self.targets, |_, all| {
+            current.send_modify(|current| current.failure = Some(all.clone()));
+            announce(status, Status::Reconnecting(all.clone()));
+            Next::Repeat
         });
-    }
-}
-
-/// Pauses that double, each cut by up to half at random, so that clients come back one by one.
-struct ReconnectPauses {
-    ceiling: Duration,
-    random: fastrand::Rng,
-}
-
-impl ReconnectPauses {
-    fn new(seed: u64) -> Self {
-        Self {
-            ceiling: FIRST_PAUSE,
-            random: fastrand::Rng::with_seed(seed),
+        let greeting = dialing.await?;
+        let last = Arc::clone(&current.borrow().session);
+        let (owner, session) = (greeting.connection.peer_addr(), last.successor(greeting));
+        let is_restart = !Arc::ptr_eq(&session.owner, &last.owner);
+        // An abort comes too late for a task that is running.
+        let is_replaced = current.send_if_modified(|current| {
+            if current.reconnects {
+                if is_restart {
+                    last.owner.mark_restarted();
+                }
+                (current.session, current.failure) = (Arc::new(session), None);
+            }
+            current.reconnects
+        });
+        if is_replaced {
+            tracing::info!(%owner, is_restart, after = ?began.elapsed(), "reconnected");
+            metrics::count("tokio_rdma_reconnects_total");
+            announce(status, Status::Connected(owner));
         }
-    }
-
-    fn reset(&mut self) {
-        self.ceiling = FIRST_PAUSE;
-    }
-
-    fn pause(&mut self) -> Duration {
-        let pause = self.ceiling.mul_f64(1.0 - self.random.f64() / 2.0);
-        self.ceiling = LONGEST_PAUSE.min(self.ceiling * 2);
-        pause
+        Ok(())
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn pauses_double_up_to_a_bound_and_differ_between_clients() {
-        let (mut one, mut other) = (ReconnectPauses::new(1), ReconnectPauses::new(2));
-        for ceiling in [20, 40, 80, 160, 320, 640, 1280, 2000, 2000].map(Duration::from_millis) {
-            let pause = one.pause();
-            assert!((ceiling / 2..=ceiling).contains(&pause), "{pause:?}");
-            assert_ne!(pause, other.pause());
+/// Sets the status, unless the client has been closed.
+pub(super) fn announce(status: &watch::Sender<Status>, new: Status) {
+    status.send_if_modified(|status| {
+        let is_open = !matches!(status, Status::Closed(_));
+        if is_open {
+            *status = new;
         }
-        one.reset();
-        assert!(one.pause() <= FIRST_PAUSE);
-    }
+        is_open
+    });
 }

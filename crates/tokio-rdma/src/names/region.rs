@@ -50,6 +50,7 @@ impl Directory {
             kind: Kind::Region,
             parts: vec![Part::Region(region.clone())],
             service: None,
+            claim: None,
         };
         self.0.table.lock().insert(name, contents)
     }
@@ -126,6 +127,7 @@ impl Region {
     /// owner keeps the memory for them.
     pub async fn remote(&self) -> Result<RemoteRegion> {
         let binding = self.handle.connected_binding().await?;
+        binding.connection().hint(|hints| hints.is_retried = false);
         let region = binding.parts[0].clone();
         Ok(region.keeping((Arc::clone(&self.handle), binding)))
     }

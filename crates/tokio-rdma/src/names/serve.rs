@@ -1,60 +1,40 @@
-//! The owner's end of each client's connection.
+//! Takes the requests of a directory's clients.
 
-use std::collections::BTreeMap;
 use std::pin::pin;
-use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures::TryStreamExt;
 use futures::future::{Either, select};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
-use super::object::{ClientNumber, Departure, Notice, Object, Watcher};
-use super::wire::{self, ConnectionId, MAX_REQUEST_LEN, Reply, Request};
-use super::{Directory, Kind, Refusal};
+use super::Directory;
+use super::owner_session::OwnerSession;
+use super::wire::{self, MAX_REQUEST_LEN, Trust};
 use crate::api::connection::Connection;
-use crate::api::listener::{self, Listener};
-use crate::base::error::{ErrorKind, Result};
+use crate::api::endpoint::Endpoint;
+use crate::api::listener::{Listener, Request};
+use crate::base::error::{Error, ErrorKind, Result};
 
-/// How many withdrawn objects one client may keep from being reused, and still open others.
-const MAX_WITHDRAWN_HOLDS: usize = 65_536;
 /// How long the owner waits for its last message when it ends a connection. The client may be gone,
 /// and its next connection gets no answer until this one has ended.
-const CLOSE_TIMEOUT: Duration = Duration::from_millis(100);
-/// How long a client that reconnects is expected back after its connection has ended.
-const RECONNECT_GRACE: Duration = Duration::from_millis(200);
+pub(super) const CLOSE_TIMEOUT: Duration = Duration::from_millis(100);
 
 impl Directory {
     /// Serves every client of `listener`, each in a task of its own. The future borrows nothing.
     ///
-    /// No client can make it fail: it ends only if the listener does. When it turns a client away or
-    /// runs out of something it logs a warning, at most every 10 s for each sort of trouble.
+    /// No client can make it fail: it ends only if the listener or [the directory](Self::ended) does.
+    /// When it turns a client away or runs out of something it logs a warning, at most every 10 s for
+    /// each sort of trouble.
     ///
     /// # Cancel safety
     ///
     /// Dropping the future stops listening and disconnects its clients. The objects stay as they are.
-    pub fn serve(&self, mut listener: Listener) -> impl Future<Output = Result<()>> + Send + use<> {
+    pub fn serve(&self, listener: Listener) -> impl Future<Output = Result<()>> + Send + use<> {
         let directory = self.clone();
         async move {
-            let runtime = directory.0.endpoint.runtime()?;
-            directory.0.words.set_serving_runtime(&runtime);
-            let serving = async {
-                let mut clients = JoinSet::new();
-                while let Some(request) = listener.try_next().await? {
-                    while clients.try_join_next().is_some() {}
-                    let peer = request.peer_addr();
-                    let serving = directory.serve_one(request);
-                    clients.spawn(async move {
-                        if let Err(error) = serving.await {
-                            tracing::debug!(%peer, %error, "a client of the directory failed");
-                        }
-                    });
-                }
-                Ok(())
-            };
-            runtime.enter(serving).await
+            let serve_one = |request| directory.serve_one(request);
+            serve_all(&directory.0.endpoint, Some(&directory), listener, serve_one).await
         }
     }
 
@@ -66,10 +46,7 @@ impl Directory {
     /// # Cancel safety
     ///
     /// Dropping the future rejects the request, or disconnects the client.
-    pub fn serve_one(
-        &self,
-        request: listener::Request,
-    ) -> impl Future<Output = Result<()>> + Send + use<> {
+    pub fn serve_one(&self, request: Request) -> impl Future<Output = Result<()>> + Send + use<> {
         let directory = self.clone();
         async move {
             let id = wire::read_connection_id(request.private_data());
@@ -83,17 +60,31 @@ impl Directory {
         }
     }
 
-    async fn accept(&self, request: listener::Request) -> Result<Connection> {
+    async fn accept(&self, request: Request) -> Result<Connection> {
         if let Err(error) = wire::check_versions(request.private_data()) {
             let peer = request.peer_addr();
             (self.0.strangers).log(format_args!("turned {peer} away: {error}"));
             request.reject(&wire::farewell()).await?;
             return Err(error);
         }
+        let trust = (self.0.life.as_ref()).map(|life| Trust {
+            period: life.period,
+            left: life.validity().time_left(),
+        });
+        let refusal = if !self.0.phase.borrow().is_serving() {
+            Some("this owner has stopped serving")
+        } else {
+            let has_lapsed = trust.is_some_and(|trust| trust.left.is_zero());
+            has_lapsed.then_some("this owner's store has not confirmed that it leads")
+        };
+        if let Some(why) = refusal {
+            request.reject(why.as_bytes()).await?;
+            return Err(Error::new(ErrorKind::Rejected, why));
+        }
         let options = (self.0.endpoint.options())
             .without_offer()
             .domain(&self.0.domain)
-            .private_data(wire::welcome(self.0.incarnation))
+            .private_data(wire::welcome(self.0.owner.incarnation, trust))
             .close_timeout(CLOSE_TIMEOUT)
             .receive_pool(2, MAX_REQUEST_LEN);
         let accepted = request.accept_with(&options).await;
@@ -101,226 +92,38 @@ impl Directory {
     }
 }
 
-/// What the owner keeps for one connection.
-struct OwnerSession {
-    directory: Directory,
-    connection: Connection,
-    number: ClientNumber,
-    /// Which connection of which client this is, if the client reconnects.
-    id: Option<ConnectionId>,
-    /// Whether `id` is in the directory's generations.
-    is_entered: bool,
-    holds: BTreeMap<u64, HeldObject>,
-    /// How many of the held objects the client has been told are withdrawn.
-    withdrawn: usize,
-    /// The sending end of `notices`.
-    notifier: mpsc::UnboundedSender<Notice>,
-    notices: mpsc::UnboundedReceiver<Notice>,
-}
-
-struct HeldObject {
-    object: Arc<Object>,
-    /// How many holds the client has on it.
-    count: u64,
-    /// Whether the client has been told of its withdrawal.
-    is_withdrawn: bool,
-    /// Keeps `withdraw` waiting until the client has heard.
-    unheard: Option<mpsc::Sender<()>>,
-    /// The arguments of the latest Watch that was agreed to.
-    watched: Vec<u64>,
-}
-
-impl OwnerSession {
-    fn new(directory: Directory, connection: Connection, id: Option<ConnectionId>) -> Self {
-        let (notifier, notices) = mpsc::unbounded_channel();
-        Self {
-            number: directory.0.next_client.fetch_add(1, Ordering::Relaxed),
-            directory,
-            connection,
-            id,
-            is_entered: false,
-            holds: BTreeMap::new(),
-            withdrawn: 0,
-            notifier,
-            notices,
-        }
-    }
-
-    async fn run(mut self, dismissed: oneshot::Receiver<()>) -> Result<()> {
-        let ended = match select(dismissed, pin!(self.exchange_messages())).await {
-            Either::Left(_) => Ok(()),
-            Either::Right((ended, _)) => ended,
-        };
-        let _ = self.connection.close().await;
-        // Only now can no operation of the client arrive any more.
-        while let Some((_, held)) = self.holds.pop_first() {
-            self.release(&held);
-        }
-        if let Some(id) = self.id.filter(|_| self.is_entered) {
-            self.directory.0.generations.remove(id);
-        }
-        match ended {
-            // The client has left, or its next connection has closed this one.
-            Err(error) if matches!(error.kind(), ErrorKind::Disconnected | ErrorKind::Closed) => {
-                Ok(())
-            }
-            ended => ended,
-        }
-    }
-
-    async fn exchange_messages(&mut self) -> Result<()> {
-        loop {
-            let next = match select(pin!(self.notices.recv()), pin!(self.connection.recv())).await {
-                Either::Left((notice, _)) => Either::Left(notice),
-                Either::Right((message, _)) => Either::Right(Request::decode(&message?)?),
-            };
-            let reply = match next {
-                Either::Left(notice) => notice.and_then(|notice| self.announce(notice)),
-                Either::Right(request) => {
-                    self.end_earlier_connections().await?;
-                    Some(self.answer(request).await)
+/// Runs `serve_one` in a task for each request of `listener`, until that or `directory` ends.
+pub(super) async fn serve_all<F>(
+    endpoint: &Endpoint,
+    directory: Option<&Directory>,
+    mut listener: Listener,
+    serve_one: impl Fn(Request) -> F,
+) -> Result<()>
+where
+    F: Future<Output = Result<()>> + Send + 'static,
+{
+    let (runtime, mut tasks) = (endpoint.runtime()?, JoinSet::new());
+    let clients = &mut tasks;
+    let accepting = runtime.enter(async move {
+        while let Some(request) = listener.try_next().await? {
+            while clients.try_join_next().is_some() {}
+            let (peer, serving) = (request.peer_addr(), serve_one(request));
+            clients.spawn(async move {
+                if let Err(error) = serving.await {
+                    tracing::debug!(%peer, %error, "a client of the directory failed");
                 }
-            };
-            if let Some(reply) = reply {
-                self.connection.send_slice(&reply.encode()).await?;
-            }
-        }
-    }
-
-    /// This is done at the first request and not at the accept, because a client may have connected
-    /// to several addresses at once, and uses only one of those connections.
-    async fn end_earlier_connections(&mut self) -> Result<()> {
-        if let Some(id) = self.id.filter(|_| !self.is_entered) {
-            let earlier = self.directory.0.generations.enter(id, &self.connection)?;
-            self.is_entered = true;
-            for connection in earlier {
-                let _ = connection.close().await;
-            }
+            });
         }
         Ok(())
+    });
+    let Some(directory) = directory else {
+        return accepting.await;
+    };
+    directory.0.words.set_serving_runtime(&runtime);
+    let ending = directory.reaches(|phase| !phase.is_serving());
+    if let Either::Left((ended, _)) = select(pin!(accepting), pin!(ending)).await {
+        return ended;
     }
-
-    /// The message for `notice`, unless the client has closed its object meanwhile.
-    fn announce(&mut self, notice: Notice) -> Option<Reply> {
-        match notice {
-            Notice::Withdrawn { id, unheard } => {
-                let held = self.holds.get_mut(&id)?;
-                (held.is_withdrawn, held.unheard) = (true, Some(unheard));
-                self.withdrawn += 1;
-                Some(Reply::WithdrawalNotice(id))
-            }
-            Notice::Changed { id, value } => {
-                (self.holds.contains_key(&id)).then_some(Reply::ChangeNotice { id, value })
-            }
-        }
-    }
-
-    async fn answer(&mut self, request: Request) -> Reply {
-        match request {
-            Request::Open { kind, id, name } => {
-                let opened = self.open(&name, kind, id).await;
-                opened.unwrap_or_else(Reply::Refused)
-            }
-            Request::List { after } => Reply::page(self.directory.0.table.lock().after(&after)),
-            Request::Close(ids) => {
-                ids.into_iter().for_each(|id| self.close(id));
-                Reply::Done
-            }
-            Request::Heard(ids) => {
-                for id in ids {
-                    self.holds.entry(id).and_modify(|held| held.unheard = None);
-                }
-                Reply::Done
-            }
-            Request::Watch { id, arguments } => match self.watch(id, arguments) {
-                Ok(()) => Reply::Done,
-                Err(why) => Reply::Refused(self.failed("watch an object", why.into())),
-            },
-            Request::Unknown => Reply::Refused(Refusal::Failed("unknown request".into())),
-        }
-    }
-
-    async fn open(&mut self, name: &str, kind: Kind, id: Option<u64>) -> Result<Reply, Refusal> {
-        if self.withdrawn >= MAX_WITHDRAWN_HOLDS {
-            let why = format!(
-                "this client has handles to {MAX_WITHDRAWN_HOLDS} withdrawn objects: drop them first"
-            );
-            return Err(self.failed("open an object", why));
-        }
-        let object = {
-            // Under the table's lock, so that a withdrawal either comes first or finds the holder.
-            let table = self.directory.0.table.lock();
-            let object = table.find(name, kind, id)?;
-            let notifier = self.notifier.clone();
-            object.holders.lock().insert(self.number, notifier);
-            object
-        };
-        let id = object.id;
-        let held = self.holds.entry(id).or_insert_with(|| HeldObject {
-            object: Arc::clone(&object),
-            count: 0,
-            is_withdrawn: false,
-            unheard: None,
-            watched: Vec::new(),
-        });
-        held.count += 1;
-        match object.share(&self.connection).await {
-            Ok(parts) => Ok(Reply::Opened { id, parts }),
-            Err(error) => {
-                self.close(id);
-                Err(self.failed(&format!("open {name:?}"), error.to_string()))
-            }
-        }
-    }
-
-    fn watch(&mut self, id: u64, arguments: Vec<u64>) -> Result<(), &'static str> {
-        let held = self.holds.get_mut(&id).ok_or("the object is not open")?;
-        let notifier = self.notifier.clone();
-        let watcher = Watcher::new(self.number, move |value| {
-            let _ = notifier.send(Notice::Changed { id, value });
-        });
-        held.object.watch(watcher, &arguments)?;
-        held.watched = arguments;
-        Ok(())
-    }
-
-    /// Logs that the client cannot do what it has `tried`, and gives the refusal.
-    fn failed(&self, tried: &str, why: String) -> Refusal {
-        let peer = self.connection.peer_addr();
-        (self.directory.0.failed_requests).log(format_args!("{peer} cannot {tried}: {why}"));
-        Refusal::Failed(why)
-    }
-
-    /// Gives up one hold.
-    fn close(&mut self, id: u64) {
-        let Some(held) = self.holds.get_mut(&id) else {
-            return;
-        };
-        held.count -= 1;
-        if held.count == 0
-            && let Some(held) = self.holds.remove(&id)
-        {
-            self.withdrawn -= usize::from(held.is_withdrawn);
-            self.release(&held);
-        }
-    }
-
-    fn release(&self, held: &HeldObject) {
-        held.object.holders.lock().remove(&self.number);
-        if let Some(service) = held.object.contents.service.clone() {
-            let departure = Departure {
-                client: self.number,
-                watched: &held.watched,
-                grace: self.id.map_or(Duration::ZERO, |_| RECONNECT_GRACE),
-            };
-            service.client_left(&held.object, departure);
-        }
-    }
-}
-
-/// Holds are left only if the runtime shut down, and then the client may not be cut off yet.
-impl Drop for OwnerSession {
-    fn drop(&mut self) {
-        (self.holds.values()).for_each(|held| held.object.retire_words());
-    }
+    // The listener has gone, and the clients stay until the directory is done with them.
+    directory.ended().await
 }

@@ -4,51 +4,38 @@
 //! up no other. One request is under way at a time, so a SEND always finds a receive and never holds
 //! up the atomics behind it.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::future::poll_fn;
-use std::mem;
-use std::net::SocketAddr;
+mod task;
+
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use futures::FutureExt;
 use futures::future::BoxFuture;
-use futures::{FutureExt, StreamExt};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 
-use super::binding::{Binding, Hold, Notices};
-use super::kind::PartType;
-use super::wire::{
-    self, ConnectionId, Incarnation, MAX_IDS, MAX_REPLY_LEN, Reply, Request, malformed,
-};
+use self::task::SessionTask;
+use super::binding::Binding;
+use super::dial::Greeting;
+use super::validity::{KnownOwner, Validity};
+use super::wire::{Request, malformed};
 use super::{Entry, Kind};
-use crate::api::connection::{Connection, Messages};
-use crate::api::endpoint::Endpoint;
-use crate::api::options::Options;
+use crate::api::connection::Connection;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::mutex::Mutex;
-use crate::memory::Descriptor;
-
-/// What all sessions of one client are made with.
-pub(super) struct SessionConfig {
-    pub(super) endpoint: Endpoint,
-    pub(super) options: Options,
-    /// The number by which the owner knows a client that reconnects.
-    pub(super) client: Option<[u8; 16]>,
-    pub(super) timeout: Duration,
-}
 
 /// Dropping it closes the connection.
 pub(super) struct Session {
     pub(super) connection: Connection,
-    pub(super) incarnation: Incarnation,
+    pub(super) owner: Arc<KnownOwner>,
     /// Higher than that of the client's earlier sessions.
     pub(super) generation: u64,
+    /// Whether its client reconnects.
+    pub(super) is_replaceable: bool,
+    pub(super) timeout: Duration,
     commands: mpsc::UnboundedSender<Command>,
     /// When the latest request was sent.
     last_request: Arc<Mutex<Instant>>,
-    timeout: Duration,
 }
 
 /// One hold on an object, which is given up when this is dropped.
@@ -63,6 +50,11 @@ enum Command {
     Ask(Question),
     /// Give up one hold on the object with this id.
     Close(u64),
+    /// Ask for more of the object with this id, of which the values before `end` have been taken.
+    Reserve {
+        id: u64,
+        end: u64,
+    },
     End,
 }
 
@@ -76,61 +68,71 @@ enum Answer {
     Page(Vec<Entry>, bool),
     /// Whether the owner has agreed to send notices.
     Watching(bool),
+    ValidFor(Duration),
 }
 
 impl Session {
-    pub(super) async fn connect(
-        config: &SessionConfig,
-        addrs: &[SocketAddr],
-        generation: u64,
-    ) -> Result<Self> {
-        let id = (config.client).map(|client| ConnectionId { client, generation });
-        let options = (config.options.clone())
-            .without_offer()
-            .private_data(wire::hello(id))
-            .receive_pool(2, MAX_REPLY_LEN);
-        let connection =
-            (config.endpoint.connect_with(addrs, &options).await).map_err(|error| {
-                let versions = error.reject_data().map(wire::check_versions);
-                let mismatch = versions.and_then(Result::err);
-                (mismatch.filter(|mismatch| mismatch.kind() == ErrorKind::Unsupported))
-                    .unwrap_or(error)
-            })?;
-        let welcome = wire::read_welcome(connection.private_data()).map_err(|error| {
-            error.context(format_args!("cannot use {}", connection.peer_addr()))
-        })?;
+    /// `last` is the owner of the client's last session.
+    pub(super) fn start(
+        greeting: Greeting,
+        last: Option<&Arc<KnownOwner>>,
+        timeout: Duration,
+        is_replaceable: bool,
+    ) -> Self {
+        let Greeting {
+            connection,
+            welcome,
+            generation,
+            asked_at,
+        } = greeting;
+        let owner = last
+            .filter(|last| last.incarnation == welcome.incarnation)
+            .cloned();
+        let owner = owner.unwrap_or_else(|| {
+            let validity = welcome.trust.map(|_| Validity::new(connection.runtime()));
+            KnownOwner::new(welcome.incarnation, validity)
+        });
+        if let (Some(validity), Some(trust)) = (&owner.validity, welcome.trust) {
+            validity.extend(asked_at, trust.left);
+        }
+        connection.hint(|hints| (hints.keys_last, hints.is_retried) = (true, is_replaceable));
         connection.limit_bulk();
         let (commands, inbox) = mpsc::unbounded_channel();
-        let last_request = Arc::new(Mutex::new(connection.runtime().now()));
-        let task = SessionTask {
-            messages: connection.messages(),
-            connection: connection.clone(),
-            owner_sends_notices: welcome.sends_notices,
-            commands: commands.clone(),
-            inbox,
-            last_request: Arc::clone(&last_request),
-            awaited: None,
-            open: BTreeMap::new(),
-            questions: VecDeque::new(),
-            heard: Vec::new(),
-            dropped: Vec::new(),
-            barrier: None,
-            closable: Vec::new(),
-        };
-        connection.runtime().spawn(task.run());
-        Ok(Self {
+        let session = Self {
+            last_request: Arc::new(Mutex::new(connection.runtime().now())),
             connection,
-            incarnation: welcome.incarnation,
+            owner,
             generation,
+            is_replaceable,
+            timeout,
             commands,
-            last_request,
-            timeout: config.timeout,
-        })
+        };
+        let task = SessionTask::new(&session, welcome, inbox);
+        session.connection.runtime().spawn(task.run(is_replaceable));
+        session
+    }
+
+    /// The same client's next session.
+    pub(super) fn successor(&self, greeting: Greeting) -> Self {
+        Self::start(
+            greeting,
+            Some(&self.owner),
+            self.timeout,
+            self.is_replaceable,
+        )
     }
 
     pub(super) async fn open(&self, name: &str, kind: Kind, id: Option<u64>) -> Result<Binding> {
-        let name = name.into();
-        match self.ask(Request::Open { kind, id, name }).await? {
+        let (name, heeds_store) = (name.into(), self.owner.validity.is_some());
+        match self
+            .ask(Request::Open {
+                kind,
+                id,
+                name,
+                heeds_store,
+            })
+            .await?
+        {
             Answer::Opened(binding) if id.is_none_or(|id| id == binding.id) => Ok(binding),
             _ => Err(malformed("it opens another object than was asked for")),
         }
@@ -178,6 +180,10 @@ impl Drop for Session {
 }
 
 impl ClientHold {
+    pub(super) fn reserve(&self, end: u64) {
+        let _ = self.commands.send(Command::Reserve { id: self.id, end });
+    }
+
     /// See [`Binding::watch`].
     pub(super) fn watch(&self, arguments: &[u64]) -> Option<BoxFuture<'static, bool>> {
         self.owner_sends_notices.then(|| {
@@ -192,213 +198,6 @@ impl ClientHold {
 impl Drop for ClientHold {
     fn drop(&mut self) {
         let _ = self.commands.send(Command::Close(self.id));
-    }
-}
-
-struct SessionTask {
-    connection: Connection,
-    messages: Messages,
-    owner_sends_notices: bool,
-    /// The sending end of `inbox`, for the holds that it makes.
-    commands: mpsc::UnboundedSender<Command>,
-    inbox: mpsc::UnboundedReceiver<Command>,
-    last_request: Arc<Mutex<Instant>>,
-    awaited: Option<Awaited>,
-    /// The notices of each open object, and how many bindings share them.
-    open: BTreeMap<u64, (Arc<Notices>, usize)>,
-    /// Questions that are yet to be sent.
-    questions: VecDeque<Question>,
-    /// The ids of withdrawals that are yet to be acknowledged.
-    heard: Vec<u64>,
-    /// The ids of bindings that have been dropped. A dropped future may have left an operation on one
-    /// in flight, which a SEND can overtake, so they wait for a barrier before they are closed.
-    dropped: Vec<u64>,
-    /// The barrier that is under way, which gives the ids that have waited for it.
-    barrier: Option<BoxFuture<'static, Result<Vec<u64>>>>,
-    closable: Vec<u64>,
-}
-
-/// What the next reply is for.
-enum Awaited {
-    Question(Question),
-    Done,
-}
-
-enum SessionEvent {
-    Reply(Result<Reply>),
-    Command(Command),
-    /// No request is under way, and this one is next.
-    Due(Request, Awaited),
-}
-
-impl SessionTask {
-    async fn run(mut self) {
-        let ended = self.exchange_messages().await;
-        let _ = self.connection.close().await;
-        if let (Err(error), Some(Awaited::Question(question))) = (ended, self.awaited.take()) {
-            let _ = question.asker.send(Err(error));
-        }
-    }
-
-    /// Fails if the owner breaks the format. The connection knows the cause of any other end.
-    async fn exchange_messages(&mut self) -> Result<()> {
-        while let Some(event) = poll_fn(|cx| self.poll_event(cx)).await {
-            match event {
-                SessionEvent::Reply(reply) => self.take(reply?)?,
-                SessionEvent::Command(Command::Ask(question)) => self.queue(question),
-                SessionEvent::Command(Command::Close(id)) => self.dropped.push(id),
-                SessionEvent::Command(Command::End) => break,
-                SessionEvent::Due(request, awaited) => {
-                    self.awaited = Some(awaited);
-                    *self.last_request.lock() = Instant::now();
-                    if self.connection.send_slice(&request.encode()).await.is_err() {
-                        break;
-                    }
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// The next event, or `None` once the connection has ended.
-    fn poll_event(&mut self, cx: &mut Context<'_>) -> Poll<Option<SessionEvent>> {
-        if let Poll::Ready(message) = self.messages.poll_next_unpin(cx) {
-            let reply = message
-                .and_then(Result::ok)
-                .map(|bytes| Reply::decode(&bytes));
-            return Poll::Ready(reply.map(SessionEvent::Reply));
-        }
-        if let Poll::Ready(command) = self.inbox.poll_recv(cx) {
-            return Poll::Ready(command.map(SessionEvent::Command));
-        }
-        while let Poll::Ready(passed) = self.poll_barrier(cx) {
-            let Ok(ids) = passed else {
-                return Poll::Ready(None);
-            };
-            self.closable.extend(ids);
-        }
-        match self.next_request() {
-            Some((request, awaited)) => Poll::Ready(Some(SessionEvent::Due(request, awaited))),
-            None => Poll::Pending,
-        }
-    }
-
-    /// Starts a barrier if dropped bindings wait for one, and gives their ids once it has completed.
-    fn poll_barrier(&mut self, cx: &mut Context<'_>) -> Poll<Result<Vec<u64>>> {
-        if self.barrier.is_none() && self.dropped.is_empty() {
-            return Poll::Pending;
-        }
-        let barrier = self.barrier.get_or_insert_with(|| {
-            let (connection, ids) = (self.connection.clone(), mem::take(&mut self.dropped));
-            async move { connection.barrier().await.map(|()| ids) }.boxed()
-        });
-        let passed = ready!(barrier.poll_unpin(cx));
-        self.barrier = None;
-        Poll::Ready(passed)
-    }
-
-    fn queue(&mut self, question: Question) {
-        // Callers that have given up on a stalled owner must not fill the memory.
-        if self.questions.len() == self.questions.capacity() {
-            self.questions.retain(|queued| !queued.asker.is_closed());
-            self.questions.reserve(self.questions.len());
-        }
-        match question.request {
-            // Until the owner has this one, a waiter that leaves costs the others its lease.
-            Request::Watch { .. } => self.questions.push_front(question),
-            _ => self.questions.push_back(question),
-        }
-    }
-
-    fn next_request(&mut self) -> Option<(Request, Awaited)> {
-        let some_of = |ids: &mut Vec<u64>| ids.split_off(ids.len().saturating_sub(MAX_IDS));
-        if self.awaited.is_some() {
-            return None;
-        }
-        if !self.heard.is_empty() {
-            return Some((Request::Heard(some_of(&mut self.heard)), Awaited::Done));
-        }
-        if !self.closable.is_empty() {
-            let ids = some_of(&mut self.closable);
-            ids.iter().for_each(|&id| self.forget(id));
-            return Some((Request::Close(ids), Awaited::Done));
-        }
-        let mut questions = std::iter::from_fn(|| self.questions.pop_front());
-        let question = questions.find(|question| !question.asker.is_closed())?;
-        Some((question.request.clone(), Awaited::Question(question)))
-    }
-
-    /// Acts on a message of the owner.
-    fn take(&mut self, reply: Reply) -> Result<()> {
-        let asked = match &self.awaited {
-            Some(Awaited::Question(question)) => Some(&question.request),
-            _ => None,
-        };
-        let answer = match (reply, asked) {
-            (Reply::UnknownNotice, _) => return Ok(()),
-            (Reply::WithdrawalNotice(id), _) => {
-                let notices = self.open.get(&id).map(|(notices, _)| notices);
-                if notices.is_some_and(|notices| notices.withdrawn.set(()).is_ok()) {
-                    self.heard.push(id);
-                }
-                return Ok(());
-            }
-            (Reply::ChangeNotice { id, value }, _) => {
-                if let Some((notices, _)) = self.open.get(&id) {
-                    notices.changed.send_replace(value);
-                }
-                return Ok(());
-            }
-            (Reply::Done, None) => return self.awaited.take().map(drop).ok_or_else(out_of_turn),
-            (Reply::Opened { id, parts }, Some(&Request::Open { kind, .. })) => {
-                Ok(Answer::Opened(self.bind(id, kind, parts)?))
-            }
-            (Reply::Refused(refusal), Some(Request::Open { kind, name, .. })) => {
-                Err(refusal.into_error(name, *kind))
-            }
-            (Reply::Page { more, entries }, Some(Request::List { .. })) => {
-                Ok(Answer::Page(entries, more))
-            }
-            (Reply::Done, Some(Request::Watch { .. })) => Ok(Answer::Watching(true)),
-            (Reply::Refused(_), Some(Request::Watch { .. })) => Ok(Answer::Watching(false)),
-            _ => return Err(out_of_turn()),
-        };
-        if let Some(Awaited::Question(question)) = self.awaited.take() {
-            let _ = question.asker.send(answer);
-        }
-        Ok(())
-    }
-
-    fn bind(&mut self, id: u64, kind: Kind, parts: Vec<Descriptor>) -> Result<Binding> {
-        if id == 0 || parts.len() != kind.parts().len() {
-            let why = format!("it gives a {kind} the id {id} and {} parts", parts.len());
-            return Err(malformed(&why));
-        }
-        let check = |(descriptor, part_type): (Descriptor, &PartType)| {
-            let part = self.connection.remote_region(descriptor)?;
-            if *part_type == PartType::Word {
-                part.atomic_u64(0)?;
-            }
-            Ok(part)
-        };
-        let parts = parts.into_iter().zip(kind.parts()).map(check);
-        let parts =
-            (parts.collect::<Result<_>>()).map_err(|error| malformed(&error.to_string()))?;
-        let (notices, count) = self.open.entry(id).or_default();
-        *count += 1;
-        let hold = Hold::Client(ClientHold {
-            id,
-            commands: self.commands.clone(),
-            owner_sends_notices: self.owner_sends_notices,
-        });
-        Ok(Binding::new(id, parts, Arc::clone(notices), hold))
-    }
-
-    fn forget(&mut self, id: u64) {
-        match self.open.get_mut(&id) {
-            Some((_, count @ 2..)) => *count -= 1,
-            _ => drop(self.open.remove(&id)),
-        }
     }
 }
 

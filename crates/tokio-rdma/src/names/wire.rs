@@ -1,8 +1,14 @@
 //! The bytes of `docs/wire-names.md`. Decoding trusts no length and no count.
 
+mod fields;
 #[cfg(test)]
 mod tests;
 
+use std::time::Duration;
+
+pub(super) use self::fields::{Decoder, put_text};
+use self::fields::{put_entry, put_fields, put_ids, put_list, put_millis, put_numbers};
+use super::limit::Reserved;
 use super::{Entry, Kind, Refusal};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::memory::Descriptor;
@@ -19,6 +25,21 @@ pub(super) const MAX_IDS: usize = 120;
 const CLIENT_TAG: [u8; 4] = *b"CLID";
 /// The bit by which an accept says that the owner takes [`Request::Watch`].
 const SENDS_NOTICES: u8 = 1;
+/// The bit by which an accept says that the owner has a store, and that a [`Trust`] follows.
+const HAS_STORE: u8 = 2;
+/// Takes the place of [`CLIENT_TAG`] when a client connects to apply to a gate.
+const APPLICATION_TAG: [u8; 4] = *b"AUTH";
+/// Where a request to connect has its [`Pass`].
+const PASS_OFFSET: usize = 40;
+/// The bit by which an Open says that the client heeds limits and the validity.
+const HEEDS_STORE: u8 = 1;
+/// Marks the optional part of an Opened, which is a [`Stored`].
+const STORED_TAG: u8 = 1;
+
+/// A random number that a stored object keeps for as long as its values follow on from each other.
+pub(super) type Lineage = [u8; 16];
+/// A random number with which a gate lets one request to connect through.
+pub(super) type Pass = [u8; 16];
 
 /// A random number that tells a directory from all others, and so shows a restart of its owner.
 pub(super) type Incarnation = [u8; 16];
@@ -37,6 +58,26 @@ pub(super) struct ConnectionId {
 pub(super) struct Welcome {
     pub(super) incarnation: Incarnation,
     pub(super) sends_notices: bool,
+    /// There is one if the owner has a store.
+    pub(super) trust: Option<Trust>,
+}
+
+/// How long an owner's life is valid.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Trust {
+    /// Just after a confirmation.
+    pub(super) period: Duration,
+    /// Now.
+    pub(super) left: Duration,
+}
+
+/// What an Opened says about an object that has a record in a store.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Stored {
+    pub(super) lineage: Lineage,
+    /// Its value when this life published it.
+    pub(super) start: u64,
+    pub(super) reserved: Reserved,
 }
 
 /// From the client. Each gets one reply.
@@ -47,6 +88,7 @@ pub(super) enum Request {
         kind: Kind,
         id: Option<u64>,
         name: String,
+        heeds_store: bool,
     },
     List {
         after: String,
@@ -60,6 +102,13 @@ pub(super) enum Request {
         id: u64,
         arguments: Vec<u64>,
     },
+    Validity,
+    /// The client has taken the values before `end` from an object that it holds, and wants more to be
+    /// set aside.
+    Reserve {
+        id: u64,
+        end: u64,
+    },
     Unknown,
 }
 
@@ -67,22 +116,61 @@ pub(super) enum Request {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Reply {
     Done,
-    Opened { id: u64, parts: Vec<Descriptor> },
-    Page { more: bool, entries: Vec<Entry> },
+    Opened {
+        id: u64,
+        parts: Vec<Descriptor>,
+        stored: Option<Stored>,
+    },
+    Page {
+        more: bool,
+        entries: Vec<Entry>,
+    },
     Refused(Refusal),
+    ValidFor(Duration),
     WithdrawalNotice(u64),
-    ChangeNotice { id: u64, value: u64 },
+    ChangeNotice {
+        id: u64,
+        value: u64,
+    },
+    LimitNotice {
+        id: u64,
+        reserved: Reserved,
+    },
+    StoreFailureNotice {
+        id: u64,
+        why: String,
+    },
+    StopNotice,
     UnknownNotice,
 }
 
 /// The private data of a request to connect: the oldest and the newest version that the client
-/// speaks, and who it is if it reconnects.
-pub(super) fn hello(id: Option<ConnectionId>) -> Vec<u8> {
+/// speaks, who it is if it reconnects, and the pass that a gate has given it.
+pub(super) fn hello(id: Option<ConnectionId>, pass: Option<Pass>) -> Vec<u8> {
     let mut out = [&MAGIC[..], &VERSION.to_be_bytes(), &VERSION.to_be_bytes()].concat();
     if let Some(ConnectionId { client, generation }) = id {
         out.extend([&CLIENT_TAG[..], &client, &generation.to_be_bytes()].concat());
     }
+    if let Some(pass) = pass {
+        out.resize(PASS_OFFSET, 0);
+        out.extend(pass);
+    }
     out
+}
+
+/// The private data with which a client connects to apply to a gate.
+pub(super) fn application() -> Vec<u8> {
+    [&hello(None, None)[..], &APPLICATION_TAG].concat()
+}
+
+pub(super) fn is_applying(hello: &[u8]) -> bool {
+    (hello.get(MAGIC.len() + 4..)).is_some_and(|rest| rest.starts_with(&APPLICATION_TAG))
+}
+
+/// The pass in a [`hello`]. Zeros are padding.
+pub(super) fn read_pass(hello: &[u8]) -> Option<Pass> {
+    let pass = Decoder(hello.get(PASS_OFFSET..)?).array().ok();
+    pass.filter(|pass| *pass != Pass::default())
 }
 
 /// Who a [`hello`] says that it is from, if it does.
@@ -96,14 +184,19 @@ pub(super) fn read_connection_id(hello: &[u8]) -> Option<ConnectionId> {
 }
 
 /// The private data of an accept.
-pub(super) fn welcome(incarnation: Incarnation) -> Vec<u8> {
-    let version = VERSION.to_be_bytes();
-    [&MAGIC[..], &version, &incarnation, &[SENDS_NOTICES]].concat()
+pub(super) fn welcome(incarnation: Incarnation, trust: Option<Trust>) -> Vec<u8> {
+    let flags = SENDS_NOTICES | trust.map_or(0, |_| HAS_STORE);
+    let mut out = [&MAGIC[..], &VERSION.to_be_bytes(), &incarnation, &[flags]].concat();
+    if let Some(Trust { period, left }) = trust {
+        put_millis(&mut out, period);
+        put_millis(&mut out, left);
+    }
+    out
 }
 
 /// The private data of a reject: the owner's versions, and a line for whoever prints it.
 pub(super) fn farewell() -> Vec<u8> {
-    [&hello(None)[..], b"named objects: use names::Client"].concat()
+    [&hello(None, None)[..], b"named objects: use names::Client"].concat()
 }
 
 /// Checks that a [`hello`] or a [`farewell`] has a version in common with this end.
@@ -126,10 +219,15 @@ pub(super) fn read_welcome(data: &[u8]) -> Result<Welcome> {
         ));
     };
     match decoder.u16()? {
-        VERSION => Ok(Welcome {
-            incarnation: decoder.array()?,
-            sends_notices: decoder.u8().is_ok_and(|flags| flags & SENDS_NOTICES != 0),
-        }),
+        VERSION => {
+            let (incarnation, flags) = (decoder.array()?, decoder.u8().unwrap_or(0));
+            let trust = (flags & HAS_STORE != 0).then(|| decoder.trust());
+            Ok(Welcome {
+                incarnation,
+                sends_notices: flags & SENDS_NOTICES != 0,
+                trust: trust.transpose()?,
+            })
+        }
         version => Err(other_version(&format!("version {version}"))),
     }
 }
@@ -146,10 +244,16 @@ impl Request {
     pub(super) fn encode(&self) -> Vec<u8> {
         let mut out = Vec::new();
         match self {
-            Self::Open { kind, id, name } => {
+            Self::Open {
+                kind,
+                id,
+                name,
+                heeds_store,
+            } => {
                 out.extend([0x01, kind.code()]);
                 out.extend(id.unwrap_or(0).to_be_bytes());
                 put_text(&mut out, name);
+                out.extend(heeds_store.then_some(HEEDS_STORE));
             }
             Self::List { after } => {
                 out.push(0x02);
@@ -162,6 +266,8 @@ impl Request {
                 out.extend(id.to_be_bytes());
                 put_numbers(&mut out, arguments);
             }
+            Self::Validity => out.push(0x06),
+            Self::Reserve { id, end } => put_fields(&mut out, 0x07, &[*id, *end]),
             Self::Unknown => out.push(0x7f),
         }
         out
@@ -174,6 +280,7 @@ impl Request {
                 kind: decoder.kind()?,
                 id: Some(decoder.u64()?).filter(|&id| id != 0),
                 name: decoder.text()?,
+                heeds_store: decoder.u8().is_ok_and(|flags| flags & HEEDS_STORE != 0),
             },
             0x02 => Self::List {
                 after: decoder.text()?,
@@ -183,6 +290,11 @@ impl Request {
             0x05 => Self::Watch {
                 id: decoder.u64()?,
                 arguments: decoder.list(Decoder::u64)?,
+            },
+            0x06 => Self::Validity,
+            0x07 => Self::Reserve {
+                id: decoder.u64()?,
+                end: decoder.u64()?,
             },
             _ => Self::Unknown,
         })
@@ -208,10 +320,23 @@ impl Reply {
         let mut out = Vec::new();
         match self {
             Self::Done => out.push(0x80),
-            Self::Opened { id, parts } => {
+            Self::Opened { id, parts, stored } => {
                 out.push(0x81);
                 out.extend(id.to_be_bytes());
                 put_list(&mut out, parts, |out, part| out.extend(part.to_bytes()));
+                if let Some(Stored {
+                    lineage,
+                    start,
+                    reserved,
+                }) = stored
+                {
+                    put_fields(
+                        &mut out,
+                        STORED_TAG,
+                        &[*start, reserved.limit, reserved.ask_from],
+                    );
+                    out.extend(lineage);
+                }
             }
             Self::Page { more, entries } => {
                 out.extend([0x82, u8::from(*more)]);
@@ -228,18 +353,20 @@ impl Reply {
                 out.push(0x86);
                 put_text(&mut out, why);
             }
-            Self::WithdrawalNotice(id) => {
-                out.push(0xc0);
-                out.extend(id.to_be_bytes());
+            Self::ValidFor(left) => {
+                out.push(0x87);
+                put_millis(&mut out, *left);
             }
-            Self::ChangeNotice { id, value } => {
-                out.push(0xc1);
-                out.extend(
-                    [id, value]
-                        .map(|number| number.to_be_bytes())
-                        .as_flattened(),
-                );
+            Self::WithdrawalNotice(id) => put_fields(&mut out, 0xc0, &[*id]),
+            Self::ChangeNotice { id, value } => put_fields(&mut out, 0xc1, &[*id, *value]),
+            Self::LimitNotice { id, reserved } => {
+                put_fields(&mut out, 0xc2, &[*id, reserved.limit, reserved.ask_from]);
             }
+            Self::StoreFailureNotice { id, why } => {
+                put_fields(&mut out, 0xc3, &[*id]);
+                put_text(&mut out, why);
+            }
+            Self::StopNotice => out.push(0xc4),
             Self::UnknownNotice => out.push(0xff),
         }
         out
@@ -252,6 +379,7 @@ impl Reply {
             0x81 => Self::Opened {
                 id: decoder.u64()?,
                 parts: decoder.list(Decoder::descriptor)?,
+                stored: decoder.stored()?,
             },
             0x82 => Self::Page {
                 more: decoder.u8()? != 0,
@@ -264,98 +392,24 @@ impl Reply {
             0x84 => Self::Refused(Refusal::WrongKind(decoder.kind()?)),
             0x85 => Self::Refused(Refusal::Withdrawn),
             0x86 => Self::Refused(Refusal::Failed(decoder.text()?)),
+            0x87 => Self::ValidFor(decoder.millis()?),
             0xc0 => Self::WithdrawalNotice(decoder.u64()?),
             0xc1 => Self::ChangeNotice {
                 id: decoder.u64()?,
                 value: decoder.u64()?,
             },
-            0xc2.. => Self::UnknownNotice,
+            0xc2 => Self::LimitNotice {
+                id: decoder.u64()?,
+                reserved: decoder.reserved()?,
+            },
+            0xc3 => Self::StoreFailureNotice {
+                id: decoder.u64()?,
+                why: decoder.text()?,
+            },
+            0xc4 => Self::StopNotice,
+            0xc5.. => Self::UnknownNotice,
             other => return Err(malformed(&format!("its type is {other:#04x}"))),
         })
-    }
-}
-
-/// Writes up to 255 bytes of `text`, which is all of any name.
-fn put_text(out: &mut Vec<u8>, text: &str) {
-    let fits = |&len: &u8| text.is_char_boundary(len.into());
-    let len = (0..=u8::MAX).rev().find(fits).unwrap_or(0);
-    out.push(len);
-    out.extend(&text.as_bytes()[..len.into()]);
-}
-
-fn put_list<T>(out: &mut Vec<u8>, items: &[T], put: impl Fn(&mut Vec<u8>, &T)) {
-    let count = u16::try_from(items.len()).expect("a list fits into one message");
-    out.extend(count.to_be_bytes());
-    items.iter().for_each(|item| put(out, item));
-}
-
-fn put_ids(out: &mut Vec<u8>, message_type: u8, ids: &[u64]) {
-    out.push(message_type);
-    put_numbers(out, ids);
-}
-
-fn put_numbers(out: &mut Vec<u8>, numbers: &[u64]) {
-    put_list(out, numbers, |out, number| out.extend(number.to_be_bytes()));
-}
-
-fn put_entry(out: &mut Vec<u8>, entry: &Entry) {
-    out.push(entry.kind.code());
-    put_text(out, &entry.name);
-}
-
-/// What is left of a message. Bytes after its last field are for later releases, and ignored.
-struct Decoder<'a>(&'a [u8]);
-
-impl Decoder<'_> {
-    fn bytes(&mut self, len: usize) -> Result<&[u8]> {
-        let bytes = self.0.split_off(..len);
-        bytes.ok_or_else(|| malformed("it ends inside a field"))
-    }
-
-    fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
-        let mut array = [0; N];
-        array.copy_from_slice(self.bytes(N)?);
-        Ok(array)
-    }
-
-    fn u8(&mut self) -> Result<u8> {
-        self.array().map(u8::from_be_bytes)
-    }
-
-    fn u16(&mut self) -> Result<u16> {
-        self.array().map(u16::from_be_bytes)
-    }
-
-    fn u64(&mut self) -> Result<u64> {
-        self.array().map(u64::from_be_bytes)
-    }
-
-    fn kind(&mut self) -> Result<Kind> {
-        self.u8().map(Kind::from_code)
-    }
-
-    fn text(&mut self) -> Result<String> {
-        let len = self.u8()?;
-        let text = str::from_utf8(self.bytes(len.into())?);
-        Ok(text.map_err(|_| malformed("its text is not UTF-8"))?.into())
-    }
-
-    fn entry(&mut self) -> Result<Entry> {
-        let (kind, name) = (self.kind()?, self.text()?);
-        match name.is_empty() {
-            true => Err(malformed("it lists an empty name")),
-            false => Ok(Entry { name, kind }),
-        }
-    }
-
-    fn descriptor(&mut self) -> Result<Descriptor> {
-        Descriptor::from_bytes(self.bytes(Descriptor::SIZE)?)
-            .map_err(|error| malformed(&error.to_string()))
-    }
-
-    /// Grows with the items that are really there, whatever the count says.
-    fn list<T>(&mut self, item: impl Fn(&mut Self) -> Result<T>) -> Result<Vec<T>> {
-        (0..self.u16()?).map(|_| item(self)).collect()
     }
 }
 

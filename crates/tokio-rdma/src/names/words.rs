@@ -4,11 +4,11 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use crate::api::connection::Connection;
+use crate::api::connection::{Connection, WeakConnection};
 use crate::api::endpoint::Endpoint;
 use crate::api::remote::RemoteRegion;
 use crate::api::shared_region::SharedRegion;
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
 use crate::base::mutex::Mutex;
 use crate::base::runtime::Runtime;
 use crate::memory::{Access, Descriptor};
@@ -25,6 +25,8 @@ pub(crate) struct WordStore {
     free: Mutex<FreeList>,
     /// The runtime that has accepted the latest client.
     serving: Mutex<Option<Runtime>>,
+    /// The owner's connections to its own words, or why there are to be no more.
+    loopbacks: Mutex<Result<Vec<WeakConnection>>>,
 }
 
 #[derive(Default)]
@@ -34,6 +36,7 @@ struct FreeList {
     /// The first word of the newest slab that has never been used.
     fresh: Option<Place>,
     capacity: usize,
+    slabs: Vec<Arc<Slab>>,
 }
 
 #[derive(Clone)]
@@ -63,6 +66,7 @@ impl WordStore {
             endpoint: endpoint.clone(),
             free: Mutex::default(),
             serving: Mutex::default(),
+            loopbacks: Mutex::new(Ok(Vec::new())),
         })
     }
 
@@ -76,6 +80,39 @@ impl WordStore {
 
     pub(super) fn set_serving_runtime(&self, runtime: &Runtime) {
         *self.serving.lock() = Some(runtime.clone());
+    }
+
+    /// Lets the operations of the owner's own handles finish. Later ones fail for `cause`.
+    pub(super) async fn close(&self, cause: Error) {
+        let open = std::mem::replace(&mut *self.loopbacks.lock(), Err(cause.clone()));
+        let open = open.iter().flatten().filter_map(WeakConnection::upgrade);
+        let open: Vec<_> = open.collect();
+        for connection in &open {
+            connection.close_for(cause.clone());
+        }
+        for connection in open {
+            connection.closed().await;
+        }
+    }
+
+    /// Makes sure that no word changes any more, whatever has become of the connections.
+    pub(super) async fn revoke(&self) -> Result<()> {
+        let slabs = self.free.lock().slabs.clone();
+        for slab in slabs {
+            slab.region.revoke().await?;
+        }
+        Ok(())
+    }
+
+    /// Notes a loopback connection, if there is one. It fails once the store has been closed.
+    fn admit(&self, new: Option<&Connection>) -> Result<()> {
+        let mut loopbacks = self.loopbacks.lock();
+        let known = loopbacks.as_mut().map_err(|cause| cause.clone())?;
+        if let Some(new) = new {
+            known.retain(|old| old.upgrade().is_some_and(|old| !old.is(new)));
+            known.push(new.downgrade());
+        }
+        Ok(())
     }
 
     /// A word that holds `value`.
@@ -109,6 +146,7 @@ impl WordStore {
                     loopback: Mutex::default(),
                 });
                 free.capacity += words;
+                free.slabs.push(Arc::clone(&slab));
                 Place { slab, offset: 0 }
             }
         };
@@ -152,7 +190,9 @@ impl Word {
     /// The word as the owner's loopback connection reaches it.
     pub(super) async fn through_loopback(&self) -> Result<RemoteRegion> {
         let Place { slab, offset } = &self.place;
+        self.store.admit(None)?;
         let connection = slab.go_live().atomic_u64(0).await?.connection().clone();
+        self.store.admit(Some(&connection))?;
         let word = connection.offered_region()?.slice(*offset..offset + WORD);
         *slab.loopback.lock() = Some(connection);
         word

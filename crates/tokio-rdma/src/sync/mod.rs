@@ -1,8 +1,8 @@
 //! A [`Sequencer`] and a [`Mutex`] for processes on many hosts, made of plain 64-bit atomics.
 //!
 //! Both work on [named objects](crate::names). The owner's CPU takes no part in an id, or in a lock
-//! that is free. **All their state lives in the owner's memory, and goes with it:** their guarantees
-//! hold until the owner restarts.
+//! that is free. Unless the directory has a [store](crate::names::Directory::with_store), **all their
+//! state lives in the owner's memory**, and their guarantees hold until the owner restarts.
 //!
 //! ```
 #![doc = doc_directory!()]
@@ -19,6 +19,7 @@
 
 mod blocks;
 mod mutex;
+mod sequence;
 mod sequencer;
 
 pub use mutex::{Mutex, MutexGuard};

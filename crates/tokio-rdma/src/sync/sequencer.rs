@@ -9,15 +9,16 @@ use tokio::task::coop;
 
 use super::blocks::Blocks;
 use crate::base::error::{Error, ErrorKind, Result};
-use crate::names::Counter;
 use crate::names::handle::{after_yield, attempt};
+use crate::names::{Counter, Kind};
 
 /// Where ids end. A sequencer stops adding once it has seen the counter here, so the upper half of
 /// the range takes up what was under way, and the counter never wraps.
-const ID_LIMIT: u64 = 1 << 63;
+pub(super) const ID_LIMIT: u64 = 1 << 63;
 const LARGEST_BLOCK: u64 = 1 << 32;
 
 /// Hands out ids that no sequencer on the same [`Counter`] hands out again, while its owner lives.
+/// One on a [sequence](crate::names::Client::open_sequence) does so through all lives of the owner.
 ///
 /// Ids start at the counter's value and end below 2⁶³, so they fit an `i64`. After the last one
 /// every call fails as [`ResourceExhausted`](ErrorKind::ResourceExhausted). Failures, dropped futures
@@ -49,6 +50,7 @@ pub struct Sequencer {
 pub(super) struct IdSource {
     pub(super) counter: Counter,
     is_exhausted: Arc<AtomicBool>,
+    is_sequence: bool,
 }
 
 /// Takes `$count` ids in a row, and gives the first. It is a macro because each layer of `async fn`
@@ -59,13 +61,30 @@ macro_rules! first_id {
         if let Some(blocks) = blocks {
             // Most calls wait for nothing, and a loop of them must still let other tasks run.
             coop::consume_budget().await;
-            source.counter.check()?;
+            if let Err(error) = source.counter.check() {
+                Box::pin(source.follow_restart(error)).await?;
+            }
             match blocks.take($count) {
                 Some(first) => Ok(first),
                 None => blocks.wait_for($count).await,
             }
         } else if source.is_exhausted() {
             Err(after_yield(source.exhausted()).await)
+        } else if source.is_sequence {
+            let word = match source.counter.bound() {
+                Ok(word) => word,
+                Err(error) => return Err(source.counter.fail(error).await),
+            };
+            let start = word.binding.call_start();
+            match word.remote.fetch_add($count).await {
+                Ok(first) if (word.binding).vouches_for(first.saturating_add($count), start) => {
+                    Ok(first)
+                }
+                added => match Box::pin(source.settle(word, added, $count)).await? {
+                    ids if ids.end - ids.start < $count => Err(source.exhausted()),
+                    ids => Ok(ids.start),
+                },
+            }
         } else {
             match attempt!(source.counter, |word| word.remote.fetch_add($count).await) {
                 Ok(first) if first > ID_LIMIT - $count => Err(source.exhausted()),
@@ -85,6 +104,7 @@ impl Sequencer {
     pub async fn strict(counter: Counter) -> Result<Self> {
         let source = IdSource {
             is_exhausted: Arc::new(AtomicBool::new(counter.load().await? >= ID_LIMIT)),
+            is_sequence: counter.handle().kind == Kind::Sequence,
             counter,
         };
         match source.is_exhausted() {
@@ -105,9 +125,14 @@ impl Sequencer {
     /// Dropping the future changes nothing.
     pub async fn leased(counter: Counter, block: u64) -> Result<Self> {
         check_count("block", block)?;
-        let Self { source, .. } = Self::strict(counter).await?;
-        let blocks = Some(Blocks::new(source.clone(), block));
-        Ok(Self { source, blocks })
+        Self::strict(counter).await?.with_block(block)
+    }
+
+    /// A [leased](Self::leased) sequencer on the same counter or sequence, with blocks of its own.
+    pub fn with_block(self, block: u64) -> Result<Self> {
+        check_count("block", block)?;
+        let blocks = Some(Blocks::new(self.source.clone(), block));
+        Ok(Self { blocks, ..self })
     }
 
     /// The next id. After a failure it is safe to call this again.
@@ -149,17 +174,34 @@ impl IdSource {
     }
 
     #[cold]
-    fn exhausted(&self) -> Error {
+    pub(super) fn exhausted(&self) -> Error {
         self.is_exhausted.store(true, Ordering::Relaxed);
         let message = format!(
-            "the counter {:?} has no ids left: they end at 2^63, so that none can come round again",
+            "the {} {:?} has no ids left: they end at 2^63, so that none can come round again",
+            self.counter.handle().kind,
             self.counter.name()
         );
-        Error::new(ErrorKind::ResourceExhausted, message)
+        Error::new(ErrorKind::ResourceExhausted, message).into_final()
+    }
+
+    /// Moves to the owner's new life, if that is what `error` is about and the ids go on there.
+    async fn follow_restart(&self, error: Error) -> Result<()> {
+        let handle = self.counter.handle();
+        let followed = match error.kind() == ErrorKind::OwnerRestarted && handle.follows_restarts()
+        {
+            true => handle.connected_binding().await.map(drop),
+            false => Err(error),
+        };
+        followed.map_err(|error| handle.count(error))
     }
 
     /// At least one id, and at most `count`.
     pub(super) async fn take(&self, count: u64) -> Result<Range<u64>> {
+        if self.is_sequence && !self.is_exhausted() {
+            let word = self.counter.bound()?;
+            let added = word.remote.fetch_add(count).await;
+            return self.settle(word, added, count).await;
+        }
         if !self.is_exhausted()
             && let first @ ..ID_LIMIT = self.counter.fetch_add(count).await?
         {

@@ -1,6 +1,7 @@
 //! The handle to a reliable connection.
 
 mod background;
+mod failure;
 mod messages;
 mod staging;
 mod transfer;
@@ -10,8 +11,8 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 
-use tokio::task::coop;
-
+pub(crate) use self::failure::Failure;
+use self::failure::Hints;
 pub use self::messages::Messages;
 use self::staging::Staging;
 pub(crate) use self::staging::{Route, Step, Submission};
@@ -19,7 +20,8 @@ pub(crate) use self::transfer::Source;
 use crate::api::device::Device;
 use crate::api::remote::{Batch, Pipeline, RemoteRegion};
 use crate::api::shared_region::SharedRegion;
-use crate::base::error::{Error, Outcome, Result};
+use crate::base::error::{Error, Result};
+use crate::base::mutex::Mutex;
 use crate::base::runtime::Runtime;
 use crate::base::stats::Stats;
 use crate::link::{Depths, Established};
@@ -45,6 +47,7 @@ pub(crate) struct Inner {
     runtime: Runtime,
     /// Seeds its random pauses. It differs between connections, and repeats in a seeded run.
     pub(crate) seed: u64,
+    hints: Mutex<Hints>,
 }
 
 /// A connection that is not kept open by this.
@@ -58,6 +61,7 @@ impl Connection {
             runtime,
             seed: BuildHasherDefault::<DefaultHasher>::new().hash_one(link.local_addr),
             staging: Staging::new(&link.pd),
+            hints: Mutex::default(),
             link,
         }))
     }
@@ -180,11 +184,11 @@ impl Connection {
     /// Once the future has been polled, closing goes on without it.
     pub async fn close(&self) -> Result<()> {
         self.0.link.queue.close();
-        let cause = self.closed().await;
+        let cause = self.0.link.closed.wait().await;
         if cause.is_orderly_end() {
             Ok(())
         } else {
-            Err(cause)
+            Err(self.explain(cause.clone()))
         }
     }
 
@@ -198,7 +202,7 @@ impl Connection {
     ///
     /// Dropping the future changes nothing.
     pub async fn closed(&self) -> Error {
-        self.0.link.closed.wait().await.clone()
+        self.explain(self.0.link.closed.wait().await.clone())
     }
 
     /// Whether it has ended or begun to, so that any new operation fails.
@@ -220,38 +224,6 @@ impl Connection {
 
     pub(crate) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
-    }
-
-    /// Counts and words the failure of the operation `name`.
-    #[cold]
-    pub(crate) fn failed(&self, name: &str, failure: Failure) -> Error {
-        let (cause, outcome) = match failure {
-            Failure::Refused(cause) => (cause, Outcome::NotApplied),
-            Failure::Ended(outcome) => (self.0.link.queue.cause(), outcome),
-        };
-        self.0.link.queue.count_error(cause.kind());
-        cause.of_operation(name, outcome)
-    }
-
-    /// Like `failed`, and may yield, so that a loop which ignores errors cannot hold up its worker.
-    pub(crate) async fn fail(&self, name: &str, failure: Failure) -> Error {
-        coop::consume_budget().await;
-        self.failed(name, failure)
-    }
-}
-
-/// Why an operation failed.
-#[derive(Debug)]
-pub(crate) enum Failure {
-    /// It was never submitted, and the connection is unharmed.
-    Refused(Error),
-    /// The connection has ended.
-    Ended(Outcome),
-}
-
-impl From<Error> for Failure {
-    fn from(cause: Error) -> Self {
-        Self::Refused(cause)
     }
 }
 

@@ -164,7 +164,6 @@ impl Connection {
     /// Like [`send_slice`](Self::send_slice), but overtakes all that waits for its turn, for scratch
     /// memory or for a send slot. It is for the library's own small messages, of which a caller has
     /// only a few pending.
-    #[allow(dead_code, reason = "the named objects are about to use it")]
     pub(crate) async fn send_urgent(&self, data: &[u8]) -> Result<()> {
         let attempt = async {
             let opcode = Opcode::Send { immediate: None };

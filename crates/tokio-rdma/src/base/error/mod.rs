@@ -24,6 +24,10 @@ struct Details {
     outcome: Outcome,
     /// One end closed the connection on purpose.
     is_orderly_end: bool,
+    /// Trying again cannot help, though it can for other errors of its kind.
+    is_final: bool,
+    /// It is in the statistics already.
+    is_counted: bool,
     message: String,
     reject_data: Option<Arc<[u8]>>,
     source: Option<Arc<dyn std::error::Error + Send + Sync>>,
@@ -127,6 +131,8 @@ impl Error {
             kind,
             outcome: Outcome::NotApplied,
             is_orderly_end: false,
+            is_final: false,
+            is_counted: false,
             message: message.into(),
             reject_data: None,
             source: None,
@@ -181,6 +187,18 @@ impl Error {
         self.0.is_orderly_end
     }
 
+    pub(crate) fn into_final(self) -> Self {
+        self.edit(|details| details.is_final = true)
+    }
+
+    pub(crate) fn into_counted(self) -> Self {
+        self.edit(|details| details.is_counted = true)
+    }
+
+    pub(crate) fn is_counted(&self) -> bool {
+        self.0.is_counted
+    }
+
     /// Puts what was `tried` in front of the text. The kind, the outcome and the rest stay.
     #[must_use]
     pub fn context(self, tried: impl fmt::Display) -> Self {
@@ -212,6 +230,31 @@ impl Error {
     /// An error that belongs to no operation on remote memory gives [`Outcome::NotApplied`].
     pub fn outcome(&self) -> Outcome {
         self.0.outcome
+    }
+
+    /// Whether the cause can pass, so that the same call may succeed later. If its connection has
+    /// ended, that takes a new one, which a client that
+    /// [reconnects](crate::names::ClientBuilder::reconnect) makes by itself.
+    ///
+    /// Whether it is *safe* to repeat an operation is for [`outcome`](Self::outcome) to say.
+    pub fn is_retryable(&self) -> bool {
+        use ErrorKind::*;
+        let can_pass = matches!(
+            self.kind(),
+            ResourceExhausted
+                | AddrInUse
+                | Unreachable
+                | NotListening
+                | Rejected
+                | TimedOut
+                | ReceiverNotReady
+                | PeerLost
+                | Disconnected
+                | DeviceFailed
+                | LeaseLost
+                | StoreFailed
+        );
+        can_pass && !self.0.is_final
     }
 
     /// The private data with which the peer's application refused the connection.

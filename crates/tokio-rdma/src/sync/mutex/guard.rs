@@ -43,7 +43,8 @@ impl MutexGuard {
         self.lease.deadline().is_ok()
     }
 
-    /// How long the lease runs from now if it is never renewed again. It is zero once the lease is lost.
+    /// How long the lease runs from now if it is never renewed again. It is zero once the lease is lost,
+    /// and for a durable lock at most the store's [validity](crate::names::Store::validity).
     pub fn time_left(&self) -> Duration {
         let deadline = self.lease.deadline();
         deadline.map_or(Duration::ZERO, |deadline| deadline - self.lease.now())
@@ -150,12 +151,19 @@ impl LeaseState {
     /// When the lease will end, or why it has.
     pub(super) fn deadline(&self) -> Result<Instant> {
         let deadline = self.deadline.lock();
+        let valid_until = self.lock.valid_until().unwrap_or(*deadline);
+        let now = self.now();
         if let Err(gone) = self.lock.check() {
             self.lose(gone);
-        } else if self.now() >= *deadline {
+        } else if now >= *deadline {
             self.expire();
+        } else if now >= valid_until {
+            self.lose(
+                "the owner has not shown in time that it still leads, because it has stopped, \
+                 cannot reach its store, or this process was paused",
+            );
         }
-        self.loss.get().cloned().map_or(Ok(*deadline), Err)
+        (self.loss.get().cloned()).map_or(Ok(valid_until.min(*deadline)), Err)
     }
 
     /// Moves the deadline on after a renewal, and says whether that came in time.

@@ -35,6 +35,10 @@ use crate::names::{Client, Directory, Kind};
 /// runs. [`MutexGuard::lost`] tells it, and the [fencing token](MutexGuard::fencing_token) lets
 /// storage refuse its late writes.
 ///
+/// In a directory with a [store](Directory::with_store) a lock is *durable*. Its tokens rise and it
+/// has one holder through all lives of the owner, and its handles carry on. A lease ends with the life
+/// that granted it.
+///
 /// Clones are the same handle, and so are all that one client opens to one lock. Their tasks queue in
 /// this process, and only the first of them holds a place in the owner's queue.
 ///
@@ -98,7 +102,12 @@ impl Mutex {
 
     /// The name that it was opened by.
     pub fn name(&self) -> &str {
-        &self.queue.words.handle().name
+        &self.queue.name
+    }
+
+    /// Whether its owner has a [store](Directory::with_store), so that it outlives the owner.
+    pub fn is_durable(&self) -> bool {
+        self.queue.handle().is_stored()
     }
 
     /// Waits for the lock, behind all who asked earlier.

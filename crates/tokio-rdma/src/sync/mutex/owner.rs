@@ -19,6 +19,7 @@ use super::waiter::{LONGEST_PAUSE, SHORTEST_PAUSE};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::mutex::Mutex;
 use crate::names::binding::Binding;
+use crate::names::claim::Blueprint;
 use crate::names::object::{Contents, Departure, Object, Part, Service, Watcher};
 use crate::names::warnings::Warning;
 use crate::names::words::WordStore;
@@ -38,8 +39,9 @@ impl Directory {
     /// Its fencing tokens start above those of every lock that this directory has withdrawn, unless
     /// that lock had used up all 2⁶³.
     ///
-    /// A lock that is published again, or after a restart, is another lock. A holder of the old one
-    /// may not have heard yet, so let the longest lease pass first.
+    /// A lock that is published again is another lock, and without a [store](Self::with_store) so
+    /// is one after a restart. A holder of the old one may not have heard yet, so let the longest
+    /// lease pass first.
     pub async fn publish_lock(&self, name: &str) -> Result<()> {
         self.publish_lock_from(name, 0).await
     }
@@ -47,7 +49,7 @@ impl Directory {
     /// Like [`publish_lock`](Self::publish_lock), with no fencing token below `first_token`, which
     /// must be below 2⁶³. See [cancel safety](Self#cancel-safety).
     ///
-    /// An owner that has restarted uses it to start above the tokens that it gave out before.
+    /// An owner without a store uses it after a restart, to start above the tokens that it gave out.
     pub async fn publish_lock_from(&self, name: &str, first_token: u64) -> Result<()> {
         self.check_room(name)?;
         if first_token >= TOKEN_LIMIT {
@@ -57,6 +59,20 @@ impl Directory {
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
         let (words, locks) = (&self.0.words, &self.0.locks);
+        let service = Arc::new(LockService {
+            locks: Arc::clone(locks),
+            store: Arc::clone(words),
+            list: Mutex::new(None),
+            changed: Notify::new(),
+        });
+        if let Some(life) = &self.0.life {
+            let blueprint = Blueprint {
+                kind: Kind::Lock,
+                words: |first_token| free_lock(first_token).into(),
+                service: Some(service),
+            };
+            return (self.publish_stored(life, name, first_token.max(1), blueprint)).await;
+        }
         loop {
             let first_token = first_token.max(locks.token_floor());
             let [tickets, turn] = free_lock(first_token);
@@ -64,12 +80,8 @@ impl Directory {
             let contents = Contents {
                 kind: Kind::Lock,
                 parts: parts.map(Part::Word).into(),
-                service: Some(Arc::new(LockService {
-                    locks: Arc::clone(locks),
-                    store: Arc::clone(words),
-                    list: Mutex::new(None),
-                    changed: Notify::new(),
-                })),
+                service: Some(Arc::clone(&service) as _),
+                claim: None,
             };
             // A withdrawal raises the floor while it has the table, and may have come in between.
             let mut table = self.0.table.lock();
@@ -141,6 +153,10 @@ impl Service for LockService {
             }
             list.add_queue_end(next_ticket);
         });
+    }
+
+    fn is_in_use(&self, lock: &Object) -> bool {
+        peek(lock).is_none_or(|(next_ticket, turn)| !turn.serves(next_ticket))
     }
 
     fn withdrawn(&self, lock: &Object) {

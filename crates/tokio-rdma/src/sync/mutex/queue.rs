@@ -10,14 +10,16 @@ use tokio::sync::oneshot;
 
 use super::guard::{LeaseState, MutexGuard};
 use super::protocol::{Lease, StallTimer};
-use super::ticket::LockWords;
-use crate::base::error::Result;
+use super::ticket::{LockWords, Ticket};
 use crate::base::error::explain::runtime_gone;
+use crate::base::error::{Error, ErrorKind, Outcome, Result};
 use crate::base::mutex::Mutex;
 use crate::names::handle::{Handle, ObjectKey, after_yield};
 
 pub(super) struct LocalQueue {
-    pub(super) words: LockWords,
+    pub(super) name: String,
+    /// The words in one life of the owner. Those of a durable lock are replaced after a restart.
+    words: Mutex<Arc<LockWords>>,
     state: Mutex<QueueState>,
 }
 
@@ -58,18 +60,30 @@ struct Offer {
 }
 
 impl LocalQueue {
+    pub(super) fn handle(&self) -> Arc<Handle> {
+        Arc::clone(self.words.lock().handle())
+    }
+
+    /// Fails if the lock is known to be gone.
+    fn check(&self) -> Result<()> {
+        let handle = self.handle();
+        match handle.check() {
+            Err(error) if error.kind() == ErrorKind::OwnerRestarted && handle.is_stored() => Ok(()),
+            checked => checked,
+        }
+    }
+
     /// Gives `None` only for [`Method::TryLock`].
     pub(super) async fn acquire(
         self: &Arc<Self>,
         method: Method,
         lease: Lease,
     ) -> Result<Option<MutexGuard>> {
-        let handle = self.words.handle();
         loop {
             let Some((interest, answer)) = self.enqueue(method, lease) else {
                 // A loop that waits for another task's guard has to let that task run.
                 tokio::task::coop::consume_budget().await;
-                return handle.check().map(|()| None);
+                return self.check().map(|()| None);
             };
             let Ok(answer) = answer.await else {
                 return Err(after_yield(runtime_gone()).await);
@@ -122,7 +136,7 @@ impl LocalQueue {
                 queue: Arc::clone(self),
                 is_done: false,
             };
-            self.words.handle().runtime.spawn(task.run());
+            self.handle().runtime.spawn(task.run());
         }
         Some((interest, answered))
     }
@@ -130,16 +144,25 @@ impl LocalQueue {
     /// Sees one call through, to the release of what it is granted.
     async fn serve(&self, mut call: Call) {
         let mut stall = self.state.lock().stall;
-        let acquired = match call.method {
-            Method::Lock => self.words.acquire(call.lease, || call.is_wanted()).await,
-            Method::TryLock => self.words.try_acquire(call.lease, &mut stall).await,
+        let mut words;
+        let acquired = loop {
+            words = Arc::clone(&self.words.lock());
+            let error = match call.acquire(&words, &mut stall).await {
+                Err(error) if words.handle().is_stored() && call.is_wanted() => error,
+                acquired => break acquired,
+            };
+            stall = None;
+            if let Err(error) = self.carry_on(words.handle(), error).await {
+                break Err(error);
+            }
         };
         {
             let mut state = self.state.lock();
             (state.is_queueing, state.stall) = (false, stall);
         }
         let Ok(Some(mut ticket)) = acquired else {
-            let _ = call.answer.send(acquired.map(|_| None));
+            let answer = acquired.map_err(|error| words.handle().count(error));
+            let _ = call.answer.send(answer.map(|_| None));
             return;
         };
         let (lease, (release_result, released)) = (ticket.offer(), oneshot::channel());
@@ -151,6 +174,21 @@ impl LocalQueue {
         ticket.hold(&lease, &mut call.interest_ended).await;
         self.state.lock().served = Weak::new();
         let _ = release_result.send(ticket.release().await);
+    }
+
+    /// Gets ready to queue for a durable lock again, if `error` came of a restart or of a lost
+    /// connection, and else gives it back.
+    async fn carry_on(&self, handle: &Handle, error: Error) -> Result<()> {
+        match error.kind() {
+            ErrorKind::OwnerRestarted => {
+                let words = LockWords::new(&handle.successor().await?)?;
+                *self.words.lock() = Arc::new(words);
+                Ok(())
+            }
+            ErrorKind::Disconnected | ErrorKind::PeerLost if handle.reconnects() => Ok(()),
+            _ if error.outcome() == Outcome::Unknown && handle.reconnects() => Ok(()),
+            _ => Err(error),
+        }
     }
 }
 
@@ -169,6 +207,21 @@ impl QueueState {
 }
 
 impl Call {
+    async fn acquire<'a>(
+        &self,
+        words: &'a LockWords,
+        stall: &mut Option<StallTimer>,
+    ) -> Result<Option<Ticket<'a>>> {
+        let granted = match self.method {
+            Method::Lock => words.acquire(self.lease, || self.is_wanted()).await?,
+            Method::TryLock => words.try_acquire(self.lease, stall).await?,
+        };
+        match granted {
+            Some(ticket) => ticket.vouched().await.map(Some),
+            None => Ok(None),
+        }
+    }
+
     fn is_wanted(&self) -> bool {
         self.interest.strong_count() > 0
     }
@@ -207,8 +260,7 @@ impl OpenLocks {
     /// The queue that the lock of `handle` has already, if that still works, and else a new one.
     pub(super) fn join(&self, handle: &Arc<Handle>) -> Result<Arc<LocalQueue>> {
         let works = |queue: &Arc<LocalQueue>| {
-            let old = queue.words.handle();
-            old.check().is_ok() && old.runtime.id() == handle.runtime.id()
+            queue.check().is_ok() && queue.handle().runtime.id() == handle.runtime.id()
         };
         let mut open = self.0.lock();
         if let Some(queue) = open
@@ -222,7 +274,8 @@ impl OpenLocks {
             open.retain(|_, queue| queue.strong_count() > 0);
         }
         let queue = Arc::new(LocalQueue {
-            words: LockWords::new(handle)?,
+            name: handle.name.clone(),
+            words: Mutex::new(Arc::new(LockWords::new(handle)?)),
             state: Mutex::default(),
         });
         open.insert(handle.key(), Arc::downgrade(&queue));

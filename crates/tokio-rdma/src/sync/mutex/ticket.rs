@@ -143,7 +143,7 @@ impl LockWords {
             "the lock {:?} has used up its fencing tokens, which end at 2^63: publish a new one",
             self.tickets.name()
         );
-        Err(Error::new(ErrorKind::ResourceExhausted, message))
+        Err(Error::new(ErrorKind::ResourceExhausted, message).into_final())
     }
 
     /// A compare-and-swap of the turn. One that does not match gives the value that it found.
@@ -247,6 +247,25 @@ impl Ticket<'_> {
     async fn is_within_horizon(&self) -> Result<bool> {
         let next = self.words.tickets.load().await?;
         Ok(is_within_horizon(self.number, next))
+    }
+
+    /// Waits until the owner vouches for the token of this grant. If it does not, the turn is passed on.
+    pub(super) async fn vouched(self) -> Result<Self> {
+        let handle = self.words.handle();
+        if !handle.is_stored() {
+            return Ok(self);
+        }
+        let vouched = async {
+            let binding = handle.connected_binding().await?;
+            (handle.vouch(&binding, self.number + 1, handle.patience())).await
+        };
+        match vouched.await {
+            Ok(()) => Ok(self),
+            Err(error) => {
+                let _ = self.release().await;
+                Err(error)
+            }
+        }
     }
 
     /// The lease that has just been granted, for the caller to accept.

@@ -1,0 +1,93 @@
+//! How a connection words and counts its failures.
+
+use tokio::task::coop;
+
+use super::Connection;
+use crate::base::error::{Error, ErrorKind, Outcome};
+use crate::base::metrics;
+
+/// Why an operation failed.
+#[derive(Debug)]
+pub(crate) enum Failure {
+    /// It was never submitted, and the connection is unharmed.
+    Refused(Error),
+    /// The connection has ended.
+    Ended(Outcome),
+}
+
+impl From<Error> for Failure {
+    fn from(cause: Error) -> Self {
+        Self::Refused(cause)
+    }
+}
+
+/// What a protocol on top of a connection knows about its failures.
+#[derive(Default)]
+pub(crate) struct Hints {
+    /// Why this end has closed it.
+    closed_for: Option<Error>,
+    /// The peer revokes no key while it lives, so a refused key shows that it is going away. A
+    /// process that ends can lose its registrations before its queue pairs.
+    pub(crate) keys_last: bool,
+    /// Operations that its end cuts off may be tried again, and whoever does that counts the errors
+    /// that callers get.
+    pub(crate) is_retried: bool,
+}
+
+impl Connection {
+    pub(crate) fn hint(&self, edit: impl FnOnce(&mut Hints)) {
+        edit(&mut self.0.hints.lock());
+    }
+
+    /// Starts to [close](Self::close), with `cause` as what later operations are told.
+    pub(crate) fn close_for(&self, cause: Error) {
+        if !self.is_closed() {
+            self.0.hints.lock().closed_for.get_or_insert(cause);
+        }
+        self.0.link.queue.close();
+    }
+
+    /// What callers are told, if the link has ended for `cause`.
+    pub(super) fn explain(&self, cause: Error) -> Error {
+        let hints = self.0.hints.lock();
+        match (cause.kind(), &hints.closed_for) {
+            (ErrorKind::Closed, Some(reason)) if cause.is_orderly_end() => reason.clone(),
+            (ErrorKind::RemoteAccess, _) if hints.keys_last => Error::new(
+                ErrorKind::Disconnected,
+                "the peer has let go of its memory, as it does when its process ends \
+                 [IBV_WC_REM_ACCESS_ERR]",
+            ),
+            _ => cause,
+        }
+    }
+
+    /// Counts and words the failure of the operation `name`.
+    #[cold]
+    pub(crate) fn failed(&self, name: &str, failure: Failure) -> Error {
+        match failure {
+            Failure::Refused(cause) => self.count(cause.of_operation(name, Outcome::NotApplied)),
+            Failure::Ended(outcome) => {
+                let error = (self.explain(self.0.link.queue.cause())).of_operation(name, outcome);
+                let is_retried = self.0.hints.lock().is_retried;
+                if is_retried { error } else { self.count(error) }
+            }
+        }
+    }
+
+    /// Like `failed`, and may yield, so that a loop which ignores errors cannot hold up its worker.
+    pub(crate) async fn fail(&self, name: &str, failure: Failure) -> Error {
+        coop::consume_budget().await;
+        self.failed(name, failure)
+    }
+
+    /// Counts an error that is on its way to a caller, unless that has been done.
+    #[cold]
+    pub(crate) fn count(&self, error: Error) -> Error {
+        if error.is_counted() {
+            return error;
+        }
+        self.0.link.queue.count_error(error.kind());
+        metrics::count_error(self.device().name(), error.kind());
+        error.into_counted()
+    }
+}

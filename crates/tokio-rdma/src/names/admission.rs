@@ -1,0 +1,230 @@
+//! What passes between a client and a [`Gate`](super::Gate), and the client's part in it. The bytes
+//! are in `docs/wire-names.md`.
+
+use std::fmt;
+use std::time::Duration;
+
+use super::secret::{Proof, Secret};
+use super::wire::{self, Decoder, Pass, malformed, put_text};
+use super::{quoted, random_id};
+use crate::api::connection::Connection;
+use crate::base::error::{Error, ErrorKind, Result};
+
+/// Starts the private data of a gate's accept, and is followed by its challenge.
+const MAGIC: [u8; 8] = *b"RDMAGATE";
+
+pub(super) const MAX_CREDENTIALS_LEN: usize = 4000;
+pub(super) const MAX_APPLICATION_LEN: usize = 4096;
+pub(super) const MAX_VERDICT_LEN: usize = 512;
+
+/// How a gate rejects a client that has no pass. It is plain text, which version 0.1.0 prints.
+pub(super) const PASS_NEEDED: &str = "this owner admits only clients with a secret or credentials";
+
+pub(super) type Nonce = [u8; 32];
+
+/// What a client shows to a gate.
+#[derive(Clone, Default)]
+pub(super) struct Identity {
+    pub(super) secret: Option<Secret>,
+    pub(super) credentials: Option<Vec<u8>>,
+}
+
+/// The client's one message.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct Application {
+    nonce: Nonce,
+    /// All zeros if the client has no secret.
+    pub(super) proof: Proof,
+    pub(super) credentials: Vec<u8>,
+}
+
+/// The gate's one message.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Verdict {
+    /// The proof is all zeros if no secret has matched.
+    Admitted(Pass, Proof),
+    Refused(String),
+    /// It may go otherwise the next time.
+    Undecided,
+}
+
+pub(super) fn challenge(nonce: &Nonce) -> Vec<u8> {
+    [&MAGIC[..], nonce].concat()
+}
+
+impl Application {
+    pub(super) fn client_statement(&self, challenge: &Nonce) -> Vec<u8> {
+        let label = b"RDMAGATE client";
+        [&label[..], challenge, &self.nonce, &self.credentials].concat()
+    }
+
+    pub(super) fn owner_statement(&self, challenge: &Nonce, pass: &Pass) -> Vec<u8> {
+        [&b"RDMAGATE owner"[..], challenge, &self.nonce, pass].concat()
+    }
+
+    fn encode(&self) -> Vec<u8> {
+        let len = (self.credentials.len() as u16).to_be_bytes();
+        [
+            &[0x08][..],
+            &self.nonce,
+            &self.proof,
+            &len,
+            &self.credentials,
+        ]
+        .concat()
+    }
+
+    pub(super) fn decode(message: &[u8]) -> Result<Self> {
+        let mut decoder = Decoder(message);
+        if decoder.u8()? != 0x08 {
+            return Err(malformed("it is no application"));
+        }
+        Ok(Self {
+            nonce: decoder.array()?,
+            proof: decoder.array()?,
+            credentials: decoder.list(Decoder::u8)?,
+        })
+    }
+}
+
+impl Verdict {
+    pub(super) fn encode(&self) -> Vec<u8> {
+        match self {
+            Self::Admitted(pass, proof) => [&[0x88][..], pass, proof].concat(),
+            Self::Refused(why) => {
+                let mut out = vec![0x89];
+                put_text(&mut out, why);
+                out
+            }
+            Self::Undecided => vec![0x8a],
+        }
+    }
+
+    fn decode(message: &[u8]) -> Result<Self> {
+        let mut decoder = Decoder(message);
+        match decoder.u8()? {
+            0x88 => Ok(Self::Admitted(decoder.array()?, decoder.array()?)),
+            0x89 => Ok(Self::Refused(decoder.text()?)),
+            0x8a => Ok(Self::Undecided),
+            _ => Err(malformed("it is no verdict")),
+        }
+    }
+}
+
+impl Identity {
+    pub(super) fn is_empty(&self) -> bool {
+        self.secret.is_none() && self.credentials.is_none()
+    }
+
+    /// Applies on a connection that was made for that, and gives the pass for the next.
+    pub(super) async fn apply(&self, connection: &Connection, timeout: Duration) -> Result<Pass> {
+        let Some(challenge) = connection.private_data().strip_prefix(&MAGIC) else {
+            wire::read_welcome(connection.private_data())?;
+            return Err(not_admitted(
+                "the owner asks for no secret or credentials, and this client has some: give both \
+                 ends the same, or neither",
+            ));
+        };
+        let challenge = Decoder(challenge).array()?;
+        let mut application = Application {
+            nonce: random_id()?,
+            proof: Proof::default(),
+            credentials: self.credentials.clone().unwrap_or_default(),
+        };
+        if let Some(secret) = &self.secret {
+            application.proof = secret.prove(&application.client_statement(&challenge));
+        }
+        let exchange = async {
+            connection.send_slice(&application.encode()).await?;
+            Verdict::decode(&connection.recv().await?)
+        };
+        let verdict = connection.runtime().timeout(timeout, exchange).await?;
+        match verdict.transpose()? {
+            Some(Verdict::Admitted(pass, proof)) => {
+                let statement = application.owner_statement(&challenge, &pass);
+                match (self.secret.as_ref()).is_none_or(|it| it.verifies(&statement, &proof)) {
+                    true => Ok(pass),
+                    false => Err(not_admitted(
+                        "the owner has not proved that it has the secret",
+                    )),
+                }
+            }
+            Some(Verdict::Refused(why)) => Err(not_admitted(format!(
+                "the owner refuses this client's secret or credentials, saying {}",
+                quoted(&why, 255)
+            ))),
+            Some(Verdict::Undecided) => Err(Error::new(
+                ErrorKind::Rejected,
+                "the owner could not decide whether to admit this client: see its log",
+            )),
+            None => Err(Error::new(
+                ErrorKind::TimedOut,
+                format!("the owner has not decided in {timeout:?} whether to admit this client"),
+            )),
+        }
+    }
+}
+
+pub(super) fn not_admitted(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::NotAdmitted, message)
+}
+
+/// Credentials may be a password.
+impl fmt::Debug for Identity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Identity").finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_message_is_fixed_may_grow_and_must_not_shrink() {
+        let application = Application {
+            nonce: [1; 32],
+            proof: [2; 32],
+            credentials: b"me".into(),
+        };
+        let bytes = [&[8][..], &[1; 32], &[2; 32], b"\0\x02me"].concat();
+        assert_eq!(application.encode(), bytes);
+        let grown = Application::decode(&[&bytes[..], b"later"].concat());
+        assert_eq!(grown.unwrap(), application);
+        assert!((0..bytes.len()).all(|len| Application::decode(&bytes[..len]).is_err()));
+
+        let admitted = [&[0x88][..], &[3; 16], &[4; 32]].concat();
+        for (verdict, bytes) in [
+            (Verdict::Admitted([3; 16], [4; 32]), &admitted[..]),
+            (Verdict::Refused("no".into()), b"\x89\x02no"),
+            (Verdict::Undecided, b"\x8a"),
+        ] {
+            assert_eq!(verdict.encode(), bytes);
+            assert_eq!(
+                Verdict::decode(&[bytes, b"later"].concat()).unwrap(),
+                verdict
+            );
+            assert!((0..bytes.len()).all(|len| Verdict::decode(&bytes[..len]).is_err()));
+        }
+    }
+
+    /// The expected values are from Python's `hmac`.
+    #[test]
+    fn the_proofs_are_fixed() {
+        let application = Application {
+            nonce: [1; 32],
+            proof: Proof::default(),
+            credentials: b"me".into(),
+        };
+        let secret = Secret::new("sesame").unwrap();
+        let prove = |statement: Vec<u8>| secret.prove(&statement).map(|byte| format!("{byte:02x}"));
+        assert_eq!(
+            prove(application.client_statement(&[2; 32])).concat(),
+            "a21dba6fccf311ee91e51038f0b2ba3a189a8f18095869d383ae54e409a6973b"
+        );
+        assert_eq!(
+            prove(application.owner_statement(&[2; 32], &[3; 16])).concat(),
+            "cf0fd4bfc4eda7dc3a2fbde8e417e2ec99095386d338e610dde2215c49d7bf50"
+        );
+    }
+}

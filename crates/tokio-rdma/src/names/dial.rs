@@ -1,0 +1,249 @@
+//! Finds the owner that serves, among the addresses that a client was given.
+
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use tokio::time::Instant;
+
+use super::admission::{Identity, MAX_VERDICT_LEN, PASS_NEEDED, not_admitted};
+use super::wire::{self, ConnectionId, MAX_REPLY_LEN, Welcome};
+use crate::api::cm::resolve;
+use crate::api::connection::Connection;
+use crate::api::endpoint::Endpoint;
+use crate::api::options::Options;
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::runtime::Runtime;
+
+/// Where one owner may be.
+#[derive(Clone)]
+pub(super) enum Address {
+    Resolved(Vec<SocketAddr>),
+    /// It is looked up for each attempt.
+    Name(String),
+}
+
+/// How one client connects, each time.
+pub(super) struct Dialer {
+    pub(super) endpoint: Endpoint,
+    pub(super) runtime: Runtime,
+    pub(super) options: Options,
+    pub(super) identity: Identity,
+    /// The number by which the owner knows a client that reconnects.
+    pub(super) client: Option<[u8; 16]>,
+    /// The generation of the next attempt.
+    pub(super) generation: AtomicU64,
+}
+
+/// A connection to a directory, on which nothing has been asked yet.
+pub(super) struct Greeting {
+    pub(super) connection: Connection,
+    pub(super) welcome: Welcome,
+    /// Higher than that of the client's earlier sessions.
+    pub(super) generation: u64,
+    /// From before the owner wrote its welcome.
+    pub(super) asked_at: Instant,
+}
+
+/// One owner's address, and how trying it has gone.
+pub(super) struct Target {
+    address: Address,
+    pub(super) pauses: Pauses,
+    /// Whether to pause before the next attempt.
+    is_repeat: bool,
+    failure: Option<Error>,
+}
+
+/// What to do after an attempt has failed.
+pub(super) enum Next {
+    Repeat,
+    /// Go on with the other addresses alone.
+    Skip,
+    Fail,
+}
+
+impl Dialer {
+    /// Tries all `targets` side by side, each at its own pace, so that a silent one holds up no other.
+    /// `judge` is given each failure, and the latest of all targets together.
+    pub(super) async fn dial(
+        &self,
+        targets: &mut [Target],
+        mut judge: impl FnMut(&Error, &Error) -> Next,
+    ) -> Result<Greeting> {
+        let start = |index: usize, target: &mut Target| {
+            let is_repeat = std::mem::replace(&mut target.is_repeat, true);
+            let (pause, address) = (
+                is_repeat.then(|| target.pauses.next()),
+                target.address.clone(),
+            );
+            async move {
+                if let Some(pause) = pause {
+                    self.runtime.sleep(pause).await?;
+                }
+                Result::<_>::Ok((index, self.attempt(&address).await))
+            }
+        };
+        let mut attempts = FuturesUnordered::new();
+        for (index, target) in targets.iter_mut().enumerate() {
+            target.failure = None;
+            attempts.push(start(index, target));
+        }
+        while let Some(ended) = attempts.next().await {
+            let (index, error) = match ended? {
+                (index, Ok(greeting)) => {
+                    targets[index].prefer(greeting.connection.peer_addr());
+                    return Ok(greeting);
+                }
+                (index, Err(error)) => (index, error),
+            };
+            targets[index].failure = Some(error.clone());
+            match judge(&error, &failures(targets)) {
+                Next::Repeat => attempts.push(start(index, &mut targets[index])),
+                Next::Skip => {}
+                Next::Fail => return Err(error),
+            }
+        }
+        Err(failures(targets))
+    }
+
+    async fn attempt(&self, address: &Address) -> Result<Greeting> {
+        let (mut address, mut pass) = (address.clone(), None);
+        if !self.identity.is_empty() {
+            let applying = (self.connect(&address, wire::application(), MAX_VERDICT_LEN)).await?;
+            let gate = applying.peer_addr();
+            let applied = (self.identity.apply(&applying, self.options.connect_timeout)).await;
+            pass = Some(applied.map_err(|error| error.context(format_args!("cannot use {gate}")))?);
+            address = Address::Resolved(vec![gate]);
+        }
+        let generation = self.generation.fetch_add(1, Ordering::Relaxed);
+        let id = (self.client).map(|client| ConnectionId { client, generation });
+        let asked_at = self.runtime.now();
+        let connection = (self.connect(&address, wire::hello(id, pass), MAX_REPLY_LEN)).await?;
+        let welcome = wire::read_welcome(connection.private_data()).map_err(|error| {
+            error.context(format_args!("cannot use {}", connection.peer_addr()))
+        })?;
+        Ok(Greeting {
+            connection,
+            welcome,
+            generation,
+            asked_at,
+        })
+    }
+
+    async fn connect(&self, address: &Address, hello: Vec<u8>, room: usize) -> Result<Connection> {
+        let options = (self.options.clone())
+            .without_offer()
+            .private_data(hello)
+            .receive_pool(2, room);
+        let connecting = async {
+            match address {
+                Address::Resolved(addrs) => self.endpoint.connect_with(&addrs[..], &options).await,
+                Address::Name(name) => {
+                    let addrs = resolve(&self.endpoint, name, &options).await;
+                    let addrs = addrs.map_err(|error| error.context(format_args!("{name:?}")))?;
+                    self.endpoint.connect_with(&addrs[..], &options).await
+                }
+            }
+        };
+        self.runtime.enter(connecting).await.map_err(explain_reject)
+    }
+}
+
+/// Puts a directory's or a gate's reason for a reject in place of the bare error.
+fn explain_reject(error: Error) -> Error {
+    let Some(data) = error.reject_data() else {
+        return error;
+    };
+    if data.starts_with(PASS_NEEDED.as_bytes()) {
+        return not_admitted(format!("{error}: give this client the secret"));
+    }
+    let mismatch = wire::check_versions(data).err();
+    (mismatch.filter(|mismatch| mismatch.kind() == ErrorKind::Unsupported)).unwrap_or(error)
+}
+
+/// The latest failures of `targets`, of which there is at least one, as one error. It is retryable if
+/// any of them is.
+fn failures(targets: &[Target]) -> Error {
+    let all: Vec<_> = targets.iter().flat_map(|it| &it.failure).collect();
+    if let [only] = all[..] {
+        return only.clone();
+    }
+    let telling = all.iter().find(|error| error.is_retryable());
+    let texts: Vec<_> = all.iter().map(ToString::to_string).collect();
+    Error::new(telling.unwrap_or(&all[0]).kind(), texts.join("; and "))
+}
+
+impl Target {
+    pub(super) fn new(address: Address, pauses: Pauses) -> Self {
+        Self {
+            address,
+            pauses,
+            is_repeat: false,
+            failure: None,
+        }
+    }
+
+    /// The address that worked last is tried first.
+    fn prefer(&mut self, owner: SocketAddr) {
+        if let Address::Resolved(addrs) = &mut self.address {
+            addrs.sort_by_key(|&addr| addr != owner);
+        }
+    }
+}
+
+/// Pauses that double, each cut by up to half at random, so that clients come back one by one.
+#[derive(Clone, Debug)]
+pub(super) struct Pauses {
+    pub(super) first: Duration,
+    pub(super) longest: Duration,
+    ceiling: Duration,
+    random: fastrand::Rng,
+}
+
+impl Pauses {
+    pub(super) fn new(first: Duration, longest: Duration) -> Self {
+        Self {
+            first,
+            longest,
+            ceiling: first,
+            random: fastrand::Rng::with_seed(0),
+        }
+    }
+
+    /// `local` should differ between clients, and repeat in a seeded run.
+    pub(super) fn seed(&mut self, local: impl Hash) {
+        (self.random).seed(BuildHasherDefault::<DefaultHasher>::new().hash_one(local));
+    }
+
+    pub(super) fn reset(&mut self) {
+        self.ceiling = self.first;
+    }
+
+    fn next(&mut self) -> Duration {
+        let pause = self.ceiling - self.ceiling.mul_f64(self.random.f64() / 2.0);
+        self.ceiling = self.longest.min(self.ceiling.saturating_mul(2));
+        pause
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pauses_double_up_to_a_bound_and_differ_between_clients() {
+        let mut one = Pauses::new(Duration::from_millis(20), Duration::from_secs(2));
+        let mut other = one.clone();
+        other.seed("another address");
+        for ceiling in [20, 40, 80, 160, 320, 640, 1280, 2000, 2000].map(Duration::from_millis) {
+            let pause = one.next();
+            assert!((ceiling / 2..=ceiling).contains(&pause), "{pause:?}");
+            assert_ne!(pause, other.next());
+        }
+        one.reset();
+        assert!(one.next() <= one.first);
+    }
+}

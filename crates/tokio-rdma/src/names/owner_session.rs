@@ -1,0 +1,302 @@
+//! The owner's end of each client's connection.
+
+use std::collections::BTreeMap;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use futures::FutureExt;
+use futures::future::{Either, select};
+use tokio::sync::{mpsc, oneshot, watch};
+
+use super::object::{ClientNumber, Departure, Notice, Object, Watcher};
+use super::stop::Phase;
+use super::validity::Validity;
+use super::wire::{ConnectionId, Reply, Request};
+use super::{Directory, Kind, Refusal};
+use crate::api::connection::Connection;
+use crate::base::error::{ErrorKind, Result};
+use crate::base::metrics::Gauged;
+
+/// How many withdrawn objects one client may keep from being reused, and still open others.
+const MAX_WITHDRAWN_HOLDS: usize = 65_536;
+/// How long a client that reconnects is expected back after its connection has ended.
+const RECONNECT_GRACE: Duration = Duration::from_millis(200);
+
+/// What the owner keeps for one connection.
+pub(super) struct OwnerSession {
+    directory: Directory,
+    connection: Connection,
+    number: ClientNumber,
+    /// Which connection of which client this is, if the client reconnects.
+    id: Option<ConnectionId>,
+    /// Whether `id` is in the directory's generations.
+    is_entered: bool,
+    holds: BTreeMap<u64, HeldObject>,
+    /// How many of the held objects the client has been told are withdrawn.
+    withdrawn: usize,
+    /// The sending end of `notices`.
+    notifier: mpsc::UnboundedSender<Notice>,
+    notices: mpsc::UnboundedReceiver<Notice>,
+    /// Keeps an orderly stop waiting.
+    _open: watch::Receiver<()>,
+    _gauged: Gauged,
+}
+
+struct HeldObject {
+    object: Arc<Object>,
+    /// How many holds the client has on it.
+    count: u64,
+    /// Whether the client has been told of its withdrawal.
+    is_withdrawn: bool,
+    /// Keeps `withdraw` waiting until the client has heard.
+    unheard: Option<mpsc::Sender<()>>,
+    /// The arguments of the latest Watch that was agreed to.
+    watched: Vec<u64>,
+}
+
+impl OwnerSession {
+    pub(super) fn new(
+        directory: Directory,
+        connection: Connection,
+        id: Option<ConnectionId>,
+    ) -> Self {
+        let (notifier, notices) = mpsc::unbounded_channel();
+        Self {
+            number: directory.0.next_client.fetch_add(1, Ordering::Relaxed),
+            _open: directory.0.sessions.subscribe(),
+            _gauged: Gauged::new("tokio_rdma_directory_clients"),
+            directory,
+            connection,
+            id,
+            is_entered: false,
+            holds: BTreeMap::new(),
+            withdrawn: 0,
+            notifier,
+            notices,
+        }
+    }
+
+    pub(super) async fn run(mut self, dismissed: oneshot::Receiver<()>) -> Result<()> {
+        let (directory, notifier) = (self.directory.clone(), self.notifier.clone());
+        let cut_off = pin!(async {
+            directory.reaches(|phase| !phase.is_serving()).await;
+            let _ = notifier.send(Notice::Stopping);
+            directory.reaches(Phase::is_cut_off).await;
+        });
+        let dismissed = select(dismissed, cut_off).map(drop);
+        let ended = match select(dismissed, pin!(self.exchange_messages())).await {
+            Either::Left(_) => Ok(()),
+            Either::Right((ended, _)) => ended,
+        };
+        let _ = self.connection.close().await;
+        // Only now can no operation of the client arrive any more.
+        while let Some((_, held)) = self.holds.pop_first() {
+            self.release(&held);
+        }
+        if let Some(id) = self.id.filter(|_| self.is_entered) {
+            self.directory.0.generations.remove(id);
+        }
+        match ended {
+            // The client has left, or its next connection has closed this one.
+            Err(error) if matches!(error.kind(), ErrorKind::Disconnected | ErrorKind::Closed) => {
+                Ok(())
+            }
+            ended => ended,
+        }
+    }
+
+    async fn exchange_messages(&mut self) -> Result<()> {
+        loop {
+            let next = match select(pin!(self.notices.recv()), pin!(self.connection.recv())).await {
+                Either::Left((notice, _)) => Either::Left(notice),
+                Either::Right((message, _)) => Either::Right(Request::decode(&message?)?),
+            };
+            let reply = match next {
+                Either::Left(notice) => notice.and_then(|notice| self.announce(notice)),
+                Either::Right(request) => {
+                    self.end_earlier_connections().await?;
+                    Some(self.answer(request).await)
+                }
+            };
+            if let Some(reply) = reply {
+                self.connection.send_urgent(&reply.encode()).await?;
+            }
+        }
+    }
+
+    /// This is done at the first request and not at the accept, because a client may have connected
+    /// to several addresses at once, and uses only one of those connections.
+    async fn end_earlier_connections(&mut self) -> Result<()> {
+        if let Some(id) = self.id.filter(|_| !self.is_entered) {
+            let earlier = self.directory.0.generations.enter(id, &self.connection)?;
+            self.is_entered = true;
+            for connection in earlier {
+                let _ = connection.close().await;
+            }
+        }
+        Ok(())
+    }
+
+    /// The message for `notice`, unless the client has closed its object meanwhile.
+    fn announce(&mut self, notice: Notice) -> Option<Reply> {
+        match notice {
+            Notice::Withdrawn { id, unheard } => {
+                let held = self.holds.get_mut(&id)?;
+                (held.is_withdrawn, held.unheard) = (true, Some(unheard));
+                self.withdrawn += 1;
+                Some(Reply::WithdrawalNotice(id))
+            }
+            Notice::Changed { id, value } => {
+                (self.holds.contains_key(&id)).then_some(Reply::ChangeNotice { id, value })
+            }
+            Notice::Raised { id, reserved } => {
+                (self.holds.contains_key(&id)).then_some(Reply::LimitNotice { id, reserved })
+            }
+            Notice::StoreFailed(id, why) => {
+                (self.holds.contains_key(&id)).then_some(Reply::StoreFailureNotice { id, why })
+            }
+            Notice::Stopping => Some(Reply::StopNotice),
+        }
+    }
+
+    async fn answer(&mut self, request: Request) -> Reply {
+        match request {
+            Request::Open {
+                kind,
+                id,
+                name,
+                heeds_store,
+            } => {
+                let opened = self.open(&name, kind, id, heeds_store).await;
+                opened.unwrap_or_else(Reply::Refused)
+            }
+            Request::List { after } => Reply::page(self.directory.0.table.lock().after(&after)),
+            Request::Close(ids) => {
+                ids.into_iter().for_each(|id| self.close(id));
+                Reply::Done
+            }
+            Request::Heard(ids) => {
+                for id in ids {
+                    self.holds.entry(id).and_modify(|held| held.unheard = None);
+                }
+                Reply::Done
+            }
+            Request::Watch { id, arguments } => match self.watch(id, arguments) {
+                Ok(()) => Reply::Done,
+                Err(why) => Reply::Refused(self.failed("watch an object", why.into())),
+            },
+            Request::Validity => {
+                let validity = self.directory.0.owner.validity.as_ref();
+                Reply::ValidFor(validity.map_or(Duration::ZERO, Validity::time_left))
+            }
+            Request::Reserve { id, end } => {
+                if let Some(held) = self.holds.get(&id) {
+                    held.object.reserve(end);
+                }
+                Reply::Done
+            }
+            Request::Unknown => Reply::Refused(Refusal::Failed("unknown request".into())),
+        }
+    }
+
+    async fn open(
+        &mut self,
+        name: &str,
+        kind: Kind,
+        id: Option<u64>,
+        heeds_store: bool,
+    ) -> Result<Reply, Refusal> {
+        if self.withdrawn >= MAX_WITHDRAWN_HOLDS {
+            let why = format!(
+                "this client has handles to {MAX_WITHDRAWN_HOLDS} withdrawn objects: drop them first"
+            );
+            return Err(self.failed("open an object", why));
+        }
+        let object = {
+            // Under the table's lock, so that a withdrawal either comes first or finds the holder.
+            let table = self.directory.0.table.lock();
+            let object = table.find(name, kind, id)?;
+            if kind.has_mark() && object.contents.claim.is_some() && !heeds_store {
+                drop(table);
+                let why =
+                    format!("this {kind} is durable, and needs a client later than 0.1.0: upgrade");
+                return Err(self.failed(&format!("open {name:?}"), why));
+            }
+            let notifier = self.notifier.clone();
+            object.holders.lock().insert(self.number, notifier);
+            object
+        };
+        let id = object.id;
+        let held = self.holds.entry(id).or_insert_with(|| HeldObject {
+            object: Arc::clone(&object),
+            count: 0,
+            is_withdrawn: false,
+            unheard: None,
+            watched: Vec::new(),
+        });
+        held.count += 1;
+        match object.share(&self.connection).await {
+            Ok(parts) => {
+                let stored = object.contents.claim.as_ref().map(|claim| claim.stored());
+                Ok(Reply::Opened { id, parts, stored })
+            }
+            Err(error) => {
+                self.close(id);
+                Err(self.failed(&format!("open {name:?}"), error.to_string()))
+            }
+        }
+    }
+
+    fn watch(&mut self, id: u64, arguments: Vec<u64>) -> Result<(), &'static str> {
+        let held = self.holds.get_mut(&id).ok_or("the object is not open")?;
+        let notifier = self.notifier.clone();
+        let watcher = Watcher::new(self.number, move |value| {
+            let _ = notifier.send(Notice::Changed { id, value });
+        });
+        held.object.watch(watcher, &arguments)?;
+        held.watched = arguments;
+        Ok(())
+    }
+
+    /// Logs that the client cannot do what it has `tried`, and gives the refusal.
+    fn failed(&self, tried: &str, why: String) -> Refusal {
+        let peer = self.connection.peer_addr();
+        (self.directory.0.failed_requests).log(format_args!("{peer} cannot {tried}: {why}"));
+        Refusal::Failed(why)
+    }
+
+    /// Gives up one hold.
+    fn close(&mut self, id: u64) {
+        let Some(held) = self.holds.get_mut(&id) else {
+            return;
+        };
+        held.count -= 1;
+        if held.count == 0
+            && let Some(held) = self.holds.remove(&id)
+        {
+            self.withdrawn -= usize::from(held.is_withdrawn);
+            self.release(&held);
+        }
+    }
+
+    fn release(&self, held: &HeldObject) {
+        held.object.holders.lock().remove(&self.number);
+        if let Some(service) = held.object.contents.service.clone() {
+            let departure = Departure {
+                client: self.number,
+                watched: &held.watched,
+                grace: self.id.map_or(Duration::ZERO, |_| RECONNECT_GRACE),
+            };
+            service.client_left(&held.object, departure);
+        }
+    }
+}
+
+/// Holds are left only if the runtime shut down, and then the client may not be cut off yet.
+impl Drop for OwnerSession {
+    fn drop(&mut self) {
+        (self.holds.values()).for_each(|held| held.object.retire_words());
+    }
+}

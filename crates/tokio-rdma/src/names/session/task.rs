@@ -1,0 +1,344 @@
+//! The task that sends a session's requests and reads the owner's messages.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::future::{pending, poll_fn};
+use std::mem;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use futures::future::{BoxFuture, Either, select};
+use futures::{FutureExt, StreamExt};
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::Instant;
+
+use super::{Answer, ClientHold, Command, Question, Session, out_of_turn};
+use crate::api::connection::{Connection, Messages};
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::mutex::Mutex;
+use crate::memory::Descriptor;
+use crate::names::binding::{Binding, Hold, Notices};
+use crate::names::kind::PartType;
+use crate::names::renewal::{keep_valid, lapsed};
+use crate::names::validity::KnownOwner;
+use crate::names::wire::{MAX_IDS, Reply, Request, Stored, Welcome, malformed};
+use crate::names::{Kind, quoted};
+
+pub(super) struct SessionTask {
+    connection: Connection,
+    messages: Messages,
+    owner: Arc<KnownOwner>,
+    welcome: Welcome,
+    /// The sending end of `inbox`, for the holds that it makes.
+    commands: mpsc::UnboundedSender<Command>,
+    inbox: mpsc::UnboundedReceiver<Command>,
+    last_request: Arc<Mutex<Instant>>,
+    awaited: Option<Awaited>,
+    /// The notices of each open object, and how many bindings share them.
+    open: BTreeMap<u64, (Arc<Notices>, usize)>,
+    /// Questions that are yet to be sent.
+    questions: VecDeque<Question>,
+    /// The ids of withdrawals that are yet to be acknowledged.
+    heard: Vec<u64>,
+    /// For each object of which more is to be asked, the end of the values that have been taken.
+    taken: BTreeMap<u64, u64>,
+    /// The ids of bindings that have been dropped. A dropped future may have left an operation on one
+    /// in flight, which a SEND can overtake, so they wait for a barrier before they are closed.
+    dropped: Vec<u64>,
+    /// The barrier that is under way, which gives the ids that have waited for it.
+    barrier: Option<BoxFuture<'static, Result<Vec<u64>>>>,
+    closable: Vec<u64>,
+}
+
+/// What the next reply is for.
+enum Awaited {
+    Question(Question),
+    Done,
+}
+
+enum SessionEvent {
+    Reply(Result<Reply>),
+    Command(Command),
+    /// No request is under way, and this one is next.
+    Due(Request, Awaited),
+}
+
+impl SessionTask {
+    pub(super) fn new(
+        session: &Session,
+        welcome: Welcome,
+        inbox: mpsc::UnboundedReceiver<Command>,
+    ) -> Self {
+        Self {
+            connection: session.connection.clone(),
+            messages: session.connection.messages(),
+            owner: Arc::clone(&session.owner),
+            welcome,
+            commands: session.commands.clone(),
+            inbox,
+            last_request: Arc::clone(&session.last_request),
+            awaited: None,
+            open: BTreeMap::new(),
+            questions: VecDeque::new(),
+            heard: Vec::new(),
+            taken: BTreeMap::new(),
+            dropped: Vec::new(),
+            barrier: None,
+            closable: Vec::new(),
+        }
+    }
+
+    pub(super) async fn run(mut self, is_replaceable: bool) {
+        let lapse = pin!(self.until_lapsed(is_replaceable));
+        let ended = match select(pin!(self.exchange_messages()), lapse).await {
+            Either::Left((ended, _)) => ended,
+            Either::Right(_) => Ok(()),
+        };
+        let _ = self.connection.close().await;
+        if let (Err(error), Some(Awaited::Question(question))) = (ended, self.awaited.take()) {
+            let _ = question.asker.send(Err(error));
+        }
+    }
+
+    /// Renews the owner's validity, if it has one. Once that has lapsed it closes the connection, if
+    /// the client can look for another owner.
+    fn until_lapsed(&self, gives_up: bool) -> impl Future<Output = ()> + use<> {
+        let (owner, trust) = (Arc::clone(&self.owner), self.welcome.trust);
+        let (connection, commands) = (self.connection.clone(), self.commands.clone());
+        let ask = move || {
+            let (request, (asker, answer)) = (Request::Validity, oneshot::channel());
+            let _ = commands.send(Command::Ask(Question { request, asker }));
+            answer.map(|answer| match answer {
+                Ok(Ok(Answer::ValidFor(left))) => left,
+                _ => Duration::ZERO,
+            })
+        };
+        async move {
+            match owner.validity.as_ref().zip(trust) {
+                Some((validity, trust)) => keep_valid(validity, trust.period, gives_up, ask).await,
+                None => pending().await,
+            }
+            connection.close_for(lapsed(connection.peer_addr()));
+        }
+    }
+
+    /// Fails if the owner breaks the format. The connection knows the cause of any other end.
+    async fn exchange_messages(&mut self) -> Result<()> {
+        while let Some(event) = poll_fn(|cx| self.poll_event(cx)).await {
+            match event {
+                SessionEvent::Reply(reply) => self.take(reply?)?,
+                SessionEvent::Command(Command::Ask(question)) => self.queue(question),
+                SessionEvent::Command(Command::Close(id)) => self.dropped.push(id),
+                SessionEvent::Command(Command::Reserve { id, end }) => {
+                    let taken = self.taken.entry(id).or_default();
+                    *taken = end.max(*taken);
+                }
+                SessionEvent::Command(Command::End) => break,
+                SessionEvent::Due(request, awaited) => {
+                    self.awaited = Some(awaited);
+                    *self.last_request.lock() = Instant::now();
+                    if self
+                        .connection
+                        .send_urgent(&request.encode())
+                        .await
+                        .is_err()
+                    {
+                        break;
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The next event, or `None` once the connection has ended.
+    fn poll_event(&mut self, cx: &mut Context<'_>) -> Poll<Option<SessionEvent>> {
+        if let Poll::Ready(message) = self.messages.poll_next_unpin(cx) {
+            let reply = message
+                .and_then(Result::ok)
+                .map(|bytes| Reply::decode(&bytes));
+            return Poll::Ready(reply.map(SessionEvent::Reply));
+        }
+        if let Poll::Ready(command) = self.inbox.poll_recv(cx) {
+            return Poll::Ready(command.map(SessionEvent::Command));
+        }
+        while let Poll::Ready(passed) = self.poll_barrier(cx) {
+            let Ok(ids) = passed else {
+                return Poll::Ready(None);
+            };
+            self.closable.extend(ids);
+        }
+        match self.next_request() {
+            Some((request, awaited)) => Poll::Ready(Some(SessionEvent::Due(request, awaited))),
+            None => Poll::Pending,
+        }
+    }
+
+    /// Starts a barrier if dropped bindings wait for one, and gives their ids once it has completed.
+    fn poll_barrier(&mut self, cx: &mut Context<'_>) -> Poll<Result<Vec<u64>>> {
+        if self.barrier.is_none() && self.dropped.is_empty() {
+            return Poll::Pending;
+        }
+        let barrier = self.barrier.get_or_insert_with(|| {
+            let (connection, ids) = (self.connection.clone(), mem::take(&mut self.dropped));
+            async move { connection.barrier().await.map(|()| ids) }.boxed()
+        });
+        let passed = ready!(barrier.poll_unpin(cx));
+        self.barrier = None;
+        Poll::Ready(passed)
+    }
+
+    fn queue(&mut self, question: Question) {
+        // Callers that have given up on a stalled owner must not fill the memory.
+        if self.questions.len() == self.questions.capacity() {
+            self.questions.retain(|queued| !queued.asker.is_closed());
+            self.questions.reserve(self.questions.len());
+        }
+        match question.request {
+            Request::Validity => self.questions.push_front(question),
+            // Until the owner has this one, a waiter that leaves costs the others its lease.
+            Request::Watch { .. } => {
+                let place = usize::from(self.is_renewal_due());
+                self.questions.insert(place, question);
+            }
+            _ => self.questions.push_back(question),
+        }
+    }
+
+    fn is_renewal_due(&self) -> bool {
+        (self.questions.front()).is_some_and(|first| first.request == Request::Validity)
+    }
+
+    fn next_request(&mut self) -> Option<(Request, Awaited)> {
+        let some_of = |ids: &mut Vec<u64>| ids.split_off(ids.len().saturating_sub(MAX_IDS));
+        if self.awaited.is_some() {
+            return None;
+        }
+        if !self.is_renewal_due() {
+            if !self.heard.is_empty() {
+                return Some((Request::Heard(some_of(&mut self.heard)), Awaited::Done));
+            }
+            if let Some((id, end)) = self.taken.pop_first() {
+                return Some((Request::Reserve { id, end }, Awaited::Done));
+            }
+            if !self.closable.is_empty() {
+                let ids = some_of(&mut self.closable);
+                ids.iter().for_each(|&id| self.forget(id));
+                return Some((Request::Close(ids), Awaited::Done));
+            }
+        }
+        let mut questions = std::iter::from_fn(|| self.questions.pop_front());
+        let question = questions.find(|question| !question.asker.is_closed())?;
+        Some((question.request.clone(), Awaited::Question(question)))
+    }
+
+    /// Acts on a message of the owner.
+    fn take(&mut self, reply: Reply) -> Result<()> {
+        let asked = match &self.awaited {
+            Some(Awaited::Question(question)) => Some(&question.request),
+            _ => None,
+        };
+        let answer = match (reply, asked) {
+            (Reply::Done, None) => return self.awaited.take().map(drop).ok_or_else(out_of_turn),
+            (Reply::Opened { id, parts, stored }, Some(&Request::Open { kind, .. })) => {
+                Ok(Answer::Opened(self.bind(id, kind, parts, stored)?))
+            }
+            (Reply::Refused(refusal), Some(Request::Open { kind, name, .. })) => {
+                Err(refusal.into_error(name, *kind))
+            }
+            (Reply::Page { more, entries }, Some(Request::List { .. })) => {
+                Ok(Answer::Page(entries, more))
+            }
+            (Reply::Done, Some(Request::Watch { .. })) => Ok(Answer::Watching(true)),
+            (Reply::Refused(_), Some(Request::Watch { .. })) => Ok(Answer::Watching(false)),
+            (Reply::ValidFor(left), Some(Request::Validity)) => Ok(Answer::ValidFor(left)),
+            (other, _) => return self.take_notice(other),
+        };
+        if let Some(Awaited::Question(question)) = self.awaited.take() {
+            let _ = question.asker.send(answer);
+        }
+        Ok(())
+    }
+
+    /// Acts on a message that answers no request, and so has to be a notice.
+    fn take_notice(&mut self, notice: Reply) -> Result<()> {
+        let about = |id| self.open.get(&id).into_iter().map(|(notices, _)| notices);
+        match notice {
+            Reply::WithdrawalNotice(id) => {
+                if about(id).any(|notices| notices.withdrawn.set(()).is_ok()) {
+                    self.heard.push(id);
+                }
+            }
+            Reply::ChangeNotice { id, value } => {
+                about(id).for_each(|notices| _ = notices.changed.send_replace(value));
+            }
+            Reply::LimitNotice { id, reserved } => {
+                about(id).for_each(|notices| notices.limit.raise(reserved));
+            }
+            Reply::StoreFailureNotice { id, why } => {
+                let message = format!("the owner's store fails with {}", quoted(&why, 255));
+                let error = Error::new(ErrorKind::StoreFailed, message);
+                about(id).for_each(|notices| notices.limit.fail(error.clone()));
+            }
+            Reply::StopNotice => {
+                let cause = Error::new(ErrorKind::Disconnected, "the owner is stopping");
+                self.connection.close_for(cause);
+            }
+            Reply::UnknownNotice => {}
+            _ => return Err(out_of_turn()),
+        }
+        Ok(())
+    }
+
+    fn bind(
+        &mut self,
+        id: u64,
+        kind: Kind,
+        parts: Vec<Descriptor>,
+        stored: Option<Stored>,
+    ) -> Result<Binding> {
+        let has_store = self.owner.validity.is_some();
+        let needs_record = kind == Kind::Sequence || (kind == Kind::Lock && has_store);
+        if stored.map_or(needs_record, |_| !has_store) {
+            return Err(malformed(&format!("its {kind} does not fit its store")));
+        }
+        if kind == Kind::Region {
+            // `SharedRegion::revoke` can end its key.
+            self.connection.hint(|hints| hints.keys_last = false);
+        }
+        if id == 0 || parts.len() != kind.parts().len() {
+            let why = format!("it gives a {kind} the id {id} and {} parts", parts.len());
+            return Err(malformed(&why));
+        }
+        let check = |(descriptor, part_type): (Descriptor, &PartType)| {
+            let part = self.connection.remote_region(descriptor)?;
+            if *part_type == PartType::Word {
+                part.atomic_u64(0)?;
+            }
+            Ok(part)
+        };
+        let parts = parts.into_iter().zip(kind.parts()).map(check);
+        let parts =
+            (parts.collect::<Result<_>>()).map_err(|error| malformed(&error.to_string()))?;
+        let (notices, count) = self.open.entry(id).or_default();
+        *count += 1;
+        if let Some(stored) = stored {
+            notices.limit.raise(stored.reserved);
+        }
+        let hold = Hold::Client(ClientHold {
+            id,
+            commands: self.commands.clone(),
+            owner_sends_notices: self.welcome.sends_notices,
+        });
+        let (notices, owner) = (Arc::clone(notices), Arc::clone(&self.owner));
+        Ok(Binding::new(id, parts, notices, owner, stored, hold))
+    }
+
+    fn forget(&mut self, id: u64) {
+        match self.open.get_mut(&id) {
+            Some((_, count @ 2..)) => *count -= 1,
+            _ => drop(self.open.remove(&id)),
+        }
+    }
+}
