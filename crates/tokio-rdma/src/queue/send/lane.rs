@@ -132,13 +132,13 @@ impl Lane {
 
     /// Whether waiting would not make the next chain longer: no reply is due, and no woken task.
     #[inline]
-    pub(in crate::queue) fn expects_no_company(&self) -> bool {
+    pub(in crate::queue) fn has_nothing_to_wait_for(&self) -> bool {
         self.posted == 0 && self.wave.has_passed()
     }
 
     /// Whether the driver should hold the post back for one more turn, for the sake of the wave.
-    pub(in crate::queue) fn is_worth_a_turn(&mut self) -> bool {
-        self.wave.is_worth_a_turn()
+    pub(in crate::queue) fn should_delay_post(&mut self) -> bool {
+        self.wave.should_delay_post()
     }
 
     pub(in crate::queue) fn block(&mut self) {
@@ -301,9 +301,11 @@ impl Lane {
         }
     }
 
-    /// Gives back all its memory, if it holds no operation.
+    /// Gives back all its memory, if it holds no operation. The shared lane keeps the little that a
+    /// keep-alive needs, so that an idle connection does not allocate for each.
     pub(in crate::queue) fn trim(&mut self) {
-        if self.slots.are_all_free() {
+        let is_minimal = self.slots.len() == 1 && self.chain.requests.capacity() <= 4;
+        if self.slots.are_all_free() && !(self.id == LaneId::SHARED && is_minimal) {
             *self = Self::new(self.id);
         }
     }
