@@ -9,6 +9,7 @@ mod deadline;
 pub mod device;
 mod etcd;
 mod examples;
+mod log;
 mod process;
 mod settings;
 
@@ -16,5 +17,6 @@ pub use allocator::{Counting, allocations, heap_bytes};
 pub use deadline::{DEADLINE, PATIENCE, within};
 pub use etcd::Etcd;
 pub use examples::{assert_each_once, example, priors};
+pub use log::Log;
 pub use process::{Ended, Process, command, exit_with_parent, rerun};
 pub use settings::{fabric, on_iwarp, seeds};
