@@ -1,12 +1,16 @@
-//! An HTTP service that hands out unique ids. Any number of copies can share one counter.
+//! An HTTP service that hands out unique ids. Any number of copies can share one sequence, and they
+//! go on when its owner is killed and started again.
 //!
 //! ```sh
-//! id_service                                   # owns the counter, and prints where
-//! id_service --owner ADDR --http 127.0.0.1:0   # each further copy
+//! id_service --state ids.state --listen HOST:7471    # owns the sequence
+//! id_service --owner HOST:7471 --http 127.0.0.1:0    # each further copy
 //! curl -X POST 127.0.0.1:8080/ids
 //! ```
+//!
+//! The owner can also be `tokio-rdma serve --sequence ids`, or several of them on etcd.
 
 use std::error::Error;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use axum::Router;
@@ -20,10 +24,13 @@ use tokio::sync::oneshot;
 use tokio::time::{Duration, timeout};
 use tokio_rdma::names::{Client, Directory};
 use tokio_rdma::sync::Sequencer;
-use tokio_rdma::{Endpoint, Fabric};
+use tokio_rdma::{Endpoint, ErrorKind, Fabric};
+use tokio_rdma_folder::Folder;
 
 /// How long requests that are under way get to finish at shutdown.
 const GRACE: Duration = Duration::from_secs(5);
+/// How long to wait for an owner, at the start and in a request. It is enough for a failover.
+const OUTAGE: Duration = Duration::from_secs(20);
 
 /// Answers each `POST /ids` with an id that no copy of this service has given out before.
 #[derive(Parser)]
@@ -31,13 +38,19 @@ struct Args {
     /// Where to serve HTTP
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8080")]
     http: String,
-    /// The owner of the counter [default: this process, which then serves it to other copies]
-    #[arg(long, value_name = "ADDR")]
-    owner: Option<String>,
-    /// The counter's name
+    /// The owner of the ids, or those of a cluster [default: this process, for other copies too]
+    #[arg(long, value_name = "ADDR[,ADDR]", value_delimiter = ',')]
+    owner: Vec<String>,
+    /// As the owner, keep a sequence in this folder [default: a counter in memory]
+    #[arg(long, value_name = "DIR", conflicts_with = "owner")]
+    state: Option<PathBuf>,
+    /// As the owner, serve other copies here [default: a free port]
+    #[arg(long, value_name = "ADDR", conflicts_with = "owner")]
+    listen: Option<String>,
+    /// The name of the sequence or counter
     #[arg(long, value_name = "NAME", default_value = "ids")]
     counter: String,
-    /// How many ids to take from the counter at a time
+    /// How many ids to take from the owner at a time
     #[arg(long, value_name = "N", default_value_t = 1024)]
     block: u64,
     /// auto, verbs or soft
@@ -59,17 +72,19 @@ async fn main() -> ExitCode {
 async fn run(args: Args) -> Result<(), Box<dyn Error>> {
     let endpoint = Endpoint::builder().fabric(args.fabric).build()?;
     eprintln!("fabric: {}", endpoint.fabric());
-    let client = match &args.owner {
-        Some(owner) => {
-            Client::builder(&endpoint)
-                .reconnect(true)
-                .connect(owner)
-                .await?
-        }
-        None => own_counter(&endpoint, &args.counter).await?,
+    let (directory, owners) = if args.owner.is_empty() {
+        let (directory, addr) = own_ids(&endpoint, &args).await?;
+        (Some(directory), vec![addr])
+    } else {
+        (None, args.owner.clone())
     };
-    // If the owner restarts, its counter does too. This then fails for good, and repeats no id.
-    let ids = Sequencer::leased(client.open_counter(&args.counter).await?, args.block).await?;
+    let client = Client::builder(&endpoint)
+        .reconnect(true)
+        .timeout(OUTAGE)
+        .wait_for_owner(OUTAGE)
+        .connect_any(owners)
+        .await?;
+    let ids = open_ids(&client, &args).await?;
 
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;
@@ -96,21 +111,47 @@ async fn run(args: Args) -> Result<(), Box<dyn Error>> {
     if let Err(error) = client.close().await {
         eprintln!("{error}");
     }
+    if let Some(directory) = directory {
+        directory.stop(GRACE).await?;
+    }
     println!("stopped");
     Ok(())
 }
 
-/// Publishes the counter in this process, and connects to it like any other copy.
-async fn own_counter(endpoint: &Endpoint, name: &str) -> tokio_rdma::Result<Client> {
-    let listener = endpoint.listen((endpoint.local_ip()?, 0)).await?;
-    let addr = listener.local_addr();
-    let directory = Directory::new(endpoint)?;
-    directory.publish_counter(name, 1).await?;
+/// Publishes the ids in this process, and gives the address at which it serves them.
+async fn own_ids(endpoint: &Endpoint, args: &Args) -> tokio_rdma::Result<(Directory, String)> {
+    let directory = if let Some(path) = &args.state {
+        let directory = Directory::with_store(endpoint, Folder::new(path)).await?;
+        directory.publish_sequence(&args.counter, 1).await?;
+        directory
+    } else {
+        let directory = Directory::new(endpoint)?;
+        directory.publish_counter(&args.counter, 1).await?;
+        directory
+    };
+    let listener = match &args.listen {
+        Some(addr) => endpoint.listen(addr).await?,
+        None => endpoint.listen((endpoint.local_ip()?, 0)).await?,
+    };
+    let mut addr = listener.local_addr();
+    if addr.ip().is_unspecified() {
+        addr.set_ip(endpoint.local_ip()?);
+    }
     tokio::spawn(directory.serve(listener));
-    Client::builder(endpoint)
-        .reconnect(true)
-        .connect(addr)
-        .await
+    Ok((directory, addr.to_string()))
+}
+
+async fn open_ids(client: &Client, args: &Args) -> tokio_rdma::Result<Sequencer> {
+    match client.open_counter(&args.counter).await {
+        // A plain counter goes with its owner. This then fails for good, and repeats no id.
+        Ok(counter) => Sequencer::leased(counter, args.block).await,
+        // A sequence goes on. While it has no owner, a request for an id waits.
+        Err(error) if error.kind() == ErrorKind::WrongKind => {
+            let sequence = client.open_sequence(&args.counter).await?;
+            sequence.with_block(args.block)
+        }
+        Err(error) => Err(error),
+    }
 }
 
 async fn next_id(State(ids): State<Sequencer>) -> (StatusCode, String) {

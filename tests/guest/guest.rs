@@ -104,6 +104,11 @@ pub fn c_client(addr: SocketAddr, switches: &str) -> Process {
     ))
 }
 
+/// The command, with the words of `args`.
+pub fn tokio_rdma(args: &str) -> Command {
+    command(env::var_os("TOKIO_RDMA_COMMAND").unwrap(), args)
+}
+
 pub fn endpoint() -> Endpoint {
     Endpoint::builder().fabric(Fabric::Verbs).build().unwrap()
 }

@@ -3,14 +3,14 @@
 //! Each test brings a device of its own, because Soft-RoCE does not survive all of this.
 #![expect(unsafe_code, reason = "one test forks")]
 
+use std::fs;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::process::Command;
 use std::time::Duration;
-use std::{env, fs};
 
 use futures::FutureExt;
 use futures::future::try_join;
-use test_support::{Process, command, rerun};
+use test_support::{Process, rerun};
 use tokio_rdma::names::{Client, Directory};
 use tokio_rdma::{Access, Connection, Endpoint, ErrorKind, Fabric, Options, SharedRegion};
 
@@ -77,10 +77,6 @@ async fn pair(
     try_join(connecting, accept(&mut listener, region))
         .await
         .unwrap()
-}
-
-fn tokio_rdma(args: &str) -> Command {
-    command(env::var_os("TOKIO_RDMA_COMMAND").unwrap(), args)
 }
 
 /// Runs `script` with a network and a /sys of its own, as in a container. Gives all its output.

@@ -6,6 +6,7 @@ mod bursts;
 mod cards;
 mod counting;
 mod doctor;
+mod failover;
 mod faults;
 mod field;
 mod guest;

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
+use std::thread;
 
 use test_support::{PATIENCE, Process, example};
 
@@ -85,4 +86,31 @@ fn copies_of_the_id_service_repeat_no_id_and_stop_cleanly() {
     // The copy has at most two blocks in hand, and then says that it has no more.
     assert!((0..=16).any(|_| !is_served(second)));
     assert_eq!(copy.terminate().last_line(), "stopped");
+}
+
+#[test]
+fn the_id_service_serves_every_request_through_a_kill_of_its_owner() {
+    let state = tempfile::tempdir().unwrap();
+    let state = format!("--state {}", state.path().display());
+    let (owner, _, addr) = id_service(&state);
+    let (copy, http, _) = id_service(&format!("--owner {addr}"));
+    let take = |count| {
+        let answers = (0..count).map(|_| post(http));
+        Vec::from_iter(answers.map(|(status, id)| {
+            assert_eq!(status, 200, "{id}");
+            id.parse::<u64>().unwrap()
+        }))
+    };
+    let mut ids = take(20);
+    drop(owner);
+    let owner = thread::scope(|scope| {
+        let restarting = scope.spawn(|| id_service(&format!("{state} --listen {addr}")).0);
+        // That is more than the two blocks that it can have in hand.
+        ids.extend(take(40));
+        restarting.join().unwrap()
+    });
+    assert!(ids.is_sorted_by(|a, b| a < b), "{ids:?}");
+    for service in [copy, owner] {
+        assert_eq!(service.terminate().last_line(), "stopped");
+    }
 }

@@ -1,6 +1,8 @@
 //! Addresses on the command line.
 
+use std::fmt;
 use std::net::{Ipv6Addr, SocketAddr};
+use std::str::FromStr;
 
 use tokio_rdma::Endpoint;
 
@@ -9,11 +11,52 @@ const USUAL_PORT: u16 = 7471;
 /// What an address with no host becomes: every address to listen on, and this host to connect to.
 const WILDCARD: &str = "0.0.0.0";
 
+/// `ADDR[,ADDR]...`: the places where an owner may be.
+#[derive(Clone, Debug)]
+pub struct Owners(Vec<String>);
+
+impl Owners {
+    pub fn iter(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().map(String::as_str)
+    }
+
+    /// The addresses to connect to.
+    pub fn of_peers(&self, endpoint: &Endpoint) -> tokio_rdma::Result<Vec<String>> {
+        self.iter().map(|addr| of_peer(endpoint, addr)).collect()
+    }
+}
+
+impl FromStr for Owners {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if !text.contains(',') {
+            return Ok(Self(vec![parse(text)?]));
+        }
+        let parse = |addr: &str| parse(addr.trim()).map_err(|why| format!("for {addr:?}, {why}"));
+        Result::from_iter(text.split(',').map(parse)).map(Self)
+    }
+}
+
+impl fmt::Display for Owners {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.join(","))
+    }
+}
+
+/// The address that `serve` listens on.
+pub fn parse_own(text: &str) -> Result<String, String> {
+    if text.contains(',') {
+        return Err("an owner listens on one address, or with :PORT on all of its host's".into());
+    }
+    parse(text)
+}
+
 /// Checks the form of `HOST:PORT`, and writes it as the library's lookup takes it.
 ///
 /// The host is anything that the system's resolver knows, an IPv6 address in brackets with or
 /// without a zone, or nothing.
-pub fn parse(text: &str) -> Result<String, String> {
+fn parse(text: &str) -> Result<String, String> {
     let write = |form: String| format!("write it as HOST:PORT, such as {form}");
     if let Some((_, rest)) = text.split_once("://") {
         let authority = rest.split('/').next().unwrap_or(rest);
@@ -94,6 +137,19 @@ mod tests {
             ("[fe80::1%25]:7471", "[fe80::1%25]:7471"),
         ] {
             assert_eq!(parse(text).as_deref(), Ok(parsed));
+        }
+    }
+
+    #[test]
+    fn a_list_has_commas_and_a_fault_names_its_member() {
+        let owners: Owners = "a:1, [::1]:2,:3".parse().unwrap();
+        assert_eq!(owners.to_string(), "a:1,[::1]:2,0.0.0.0:3");
+        for (text, says) in [
+            ("a,b:1", r#"for "a", it has no port"#),
+            ("a:1,", r#"for """#),
+        ] {
+            let said = text.parse::<Owners>().unwrap_err();
+            assert!(said.contains(says), "{said}");
         }
     }
 

@@ -4,22 +4,23 @@ use serde_json::{Value, json};
 use tokio_rdma::Fabric;
 use tokio_rdma::names::Counter;
 
+use crate::address::Owners;
 use crate::exit::{Failure, Status};
 use crate::output::{self, escape};
 use crate::{Format, fabric, parse};
 
 #[derive(Debug, clap::Args)]
 pub struct Ls {
-    /// The owner, as HOST:PORT
-    addr: String,
+    /// The owner, as HOST:PORT, or the owners of a cluster with commas between
+    addr: Owners,
     #[command(flatten)]
     format: Format,
 }
 
 #[derive(Debug, clap::Args)]
 pub struct Target {
-    /// The owner, as HOST:PORT
-    addr: String,
+    /// The owner, as HOST:PORT, or the owners of a cluster with commas between
+    addr: Owners,
     /// The counter
     name: String,
     #[command(flatten)]
@@ -57,7 +58,7 @@ pub async fn ls(fabric: Fabric, Ls { addr, format }: Ls) -> Result<Status, Failu
         output::json(&Value::from_iter(objects))?;
     } else {
         for entry in entries {
-            output::line(format_args!("{:8}{}", entry.kind(), escape(entry.name())))?;
+            output::line(format_args!("{:7} {}", entry.kind(), escape(entry.name())))?;
         }
     }
     Ok(Status::SUCCESS)

@@ -1,13 +1,19 @@
-//! The choice of fabric and device.
+//! The choice of fabric and device, and the way to an owner.
 
 use std::env;
 use std::sync::OnceLock;
+use std::time::Duration;
 
-use tokio_rdma::names::Client;
+use tokio_rdma::names::{Client, ClientBuilder};
 use tokio_rdma::{Endpoint, Fabric, Options};
 
+use crate::address::Owners;
 use crate::exit::Failure;
-use crate::{address, output};
+use crate::{output, secret};
+
+/// How long the forms that ride out a restart do without an owner: a minute, and time for the next
+/// one to wait out the last and be found.
+pub const OUTAGE: Duration = Duration::from_secs(70);
 
 /// What `--device` names.
 pub static DEVICE: OnceLock<Option<String>> = OnceLock::new();
@@ -40,8 +46,18 @@ pub fn open(flag: Fabric, options: Options) -> Result<Endpoint, Failure> {
     Ok(endpoint)
 }
 
-/// Connects to the named objects at `addr`.
-pub async fn client(flag: Fabric, addr: &str) -> Result<Client, Failure> {
+/// The settings of a client that has the secret, if one was given.
+pub fn client_builder(endpoint: &Endpoint) -> ClientBuilder {
+    let builder = Client::builder(endpoint);
+    match secret::get() {
+        Some(secret) => builder.secret(secret),
+        None => builder,
+    }
+}
+
+/// Connects to the named objects of whichever owner serves.
+pub async fn client(flag: Fabric, owners: &Owners) -> Result<Client, Failure> {
     let endpoint = open(flag, Options::new())?;
-    Ok(Client::connect(&endpoint, address::of_peer(&endpoint, addr)?).await?)
+    let owners = owners.of_peers(&endpoint)?;
+    Ok(client_builder(&endpoint).connect_any(owners).await?)
 }

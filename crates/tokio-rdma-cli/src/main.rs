@@ -10,15 +10,17 @@ mod doctor;
 mod exit;
 mod fabric;
 mod lock;
+mod next;
 mod output;
 mod parse;
+mod secret;
 mod serve;
 mod signals;
 
-use std::mem;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{CommandFactory, FromArgMatches, Parser};
+use clap::Parser;
 use tokio_rdma::Fabric;
 use tokio_rdma_load::Scheduler;
 
@@ -30,7 +32,7 @@ Exit status:
   1  Failure; nothing was changed   4  Failure; the counter may have changed
   2  Wrong command line             5  doctor found no RDMA device";
 
-/// Named counters and locks on RDMA atomics
+/// Named sequences, counters and locks on RDMA atomics
 #[derive(Debug, Parser)]
 #[command(name = "tokio-rdma", version, after_help = STATUSES)]
 struct Cli {
@@ -40,16 +42,21 @@ struct Cli {
     /// Use only this device, such as mlx5_1 [default: what TOKIO_RDMA_DEVICE names, else any]
     #[arg(long, global = true, value_name = "NAME", display_order = 101)]
     device: Option<String>,
+    /// A file with the secret that an owner asks of its clients. Line ends are no part of it
+    #[arg(long, global = true, value_name = "PATH", display_order = 102)]
+    secret_file: Option<PathBuf>,
     #[command(subcommand)]
     command: Command,
 }
 
 #[derive(Debug, clap::Subcommand)]
 enum Command {
-    /// Own counters and locks, in memory, until SIGINT or SIGTERM
-    Serve(serve::Args),
+    /// Own sequences, counters and locks, until SIGINT or SIGTERM
+    Serve(Box<serve::Args>),
     /// List what an owner has published
     Ls(counters::Ls),
+    /// Print the next ids of a sequence
+    Next(next::Args),
     /// Print a counter
     Get(counters::Target),
     /// Add to a counter, and print its prior value
@@ -74,32 +81,24 @@ struct Format {
 }
 
 fn main() -> ExitCode {
-    run(parse_command_line())
-        .unwrap_or_else(Failure::report)
-        .into()
-}
-
-/// Exits with status 2 if it is wrong. Every form's address goes through the same parser.
-fn parse_command_line() -> Cli {
-    let check_address = |arg: clap::Arg| match arg.get_id().as_str() {
-        "addr" | "listen" => arg.value_parser(address::parse),
-        _ => arg,
-    };
-    let mut command = Cli::command();
-    for form in command.get_subcommands_mut() {
-        *form = mem::take(form).mut_args(check_address);
-    }
-    Cli::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit())
+    run(Cli::parse()).unwrap_or_else(Failure::report).into()
 }
 
 fn run(
     Cli {
         fabric,
         device,
+        secret_file,
         command,
     }: Cli,
 ) -> Result<Status, Failure> {
     fabric::DEVICE.get_or_init(|| device);
+    if let Some(path) = secret_file {
+        secret::load(&path).map_err(|failure| match command {
+            Command::Lock(_) => failure.with_status(Status::NOT_RUN),
+            _ => failure,
+        })?;
+    }
     let scheduler = match &command {
         Command::Bench(args) => args.scheduler(),
         _ => Scheduler::default(),
@@ -107,8 +106,9 @@ fn run(
     let runtime = scheduler.start().context("cannot start")?;
     let result = runtime.block_on(async {
         match command {
-            Command::Serve(args) => serve::run(fabric, args).await,
+            Command::Serve(args) => serve::run(fabric, *args).await,
             Command::Ls(args) => counters::ls(fabric, args).await,
+            Command::Next(args) => next::run(fabric, args).await,
             Command::Get(args) => counters::get(fabric, args).await,
             Command::Add(args) => counters::add(fabric, args).await,
             Command::Cas(args) => counters::cas(fabric, args).await,

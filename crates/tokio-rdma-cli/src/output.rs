@@ -5,7 +5,9 @@ use std::io::{self, Write};
 
 use rustix::process::Signal;
 use serde::Serialize;
-use tracing_subscriber::filter::LevelFilter;
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::layer::SubscriberExt;
+use tracing_subscriber::util::SubscriberInitExt;
 
 use crate::exit::{Context, Failure, Status};
 
@@ -37,7 +39,8 @@ pub fn note(text: impl Display) {
 }
 
 /// From now on, prints the library's warnings as notes. They tell of clients that were turned away
-/// before they reached the program, and of limits that were hit.
+/// before they reached the program, and of limits that were hit. The stores also say who leads,
+/// and when they start anew.
 pub fn note_warnings() {
     /// Takes one event in each write.
     struct Notes;
@@ -50,12 +53,15 @@ pub fn note_warnings() {
             Ok(())
         }
     }
+    let stores = ["tokio_rdma_etcd", "tokio_rdma_folder"].map(|store| (store, LevelFilter::INFO));
+    let wanted = Targets::from_iter(stores).with_default(LevelFilter::WARN);
     tracing_subscriber::fmt()
-        .with_max_level(LevelFilter::WARN)
         .with_writer(|| Notes)
         .without_time()
         .with_level(false)
         .with_target(false)
+        .finish()
+        .with(wanted)
         .init();
 }
 

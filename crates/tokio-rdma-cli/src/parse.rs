@@ -20,9 +20,19 @@ pub fn addend(text: &str) -> Result<u64, String> {
     parsed.map_err(|rule| rule + ", or the negative of one")
 }
 
-/// `NAME` or `NAME=N`. The last `=` divides them.
+/// `NAME=N`, or `NAME` for 0.
 pub fn counter(text: &str) -> Result<(String, u64), String> {
-    let (name, value) = text.rsplit_once('=').unwrap_or((text, "0"));
+    named_word(text, "0")
+}
+
+/// `NAME=FIRST`, or `NAME` for 1.
+pub fn sequence(text: &str) -> Result<(String, u64), String> {
+    named_word(text, "1")
+}
+
+/// The last `=` divides the name from the word.
+fn named_word(text: &str, default: &str) -> Result<(String, u64), String> {
+    let (name, value) = text.rsplit_once('=').unwrap_or((text, default));
     let value = word(value).map_err(|rule| format!("after the `=`, {rule}"))?;
     Ok((name.into(), value))
 }

@@ -28,6 +28,7 @@ pages! {
     guarantees: "guarantees.md",
     negotiation: "negotiation.md",
     objects: "objects.md",
+    operating: "operating.md",
     ordering: "ordering.md",
     performance: "performance.md",
     setup: "setup.md",

@@ -233,11 +233,16 @@ fn try_command(program: &Path) -> Result<()> {
         command
     };
     process::run(&mut command("doctor"))?;
-    let serve = command("serve --listen 127.0.0.1:0 --counter orders=41 --lock job");
+    let mut serve = command("serve --listen 127.0.0.1:0 --counter orders=41 --lock job");
+    let state = tempfile::tempdir()?;
+    serve
+        .args(["--sequence=ids=7", "--state"])
+        .arg(state.path());
     let (_server, addr) = Process::try_serve(serve, PATIENCE)?;
     for (args, due) in [
         (format!("add {addr} orders"), "41\n"),
         (format!("get {addr} orders"), "42\n"),
+        (format!("next {addr} ids"), "7\n"),
         (format!("lock {addr} job -- echo held"), "held\n"),
     ] {
         let printed = process::output(&mut command(&args))?;

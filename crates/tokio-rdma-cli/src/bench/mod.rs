@@ -1,29 +1,30 @@
 //! `bench`: the rate and latency of atomics on a word that is the benchmark's alone.
 
 mod chart;
+pub mod scratch;
 
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
-use tokio_rdma::{Access, Descriptor, Domain, Endpoint, Fabric, Options, RemoteAtomicU64, Request};
+use tokio_rdma::{Fabric, Options, RemoteAtomicU64};
 use tokio_rdma_load::{
     self as load, CompareExchange, FetchAdd, Load, Operation, Report, Scheduler,
 };
 
+use self::scratch::Scratch;
+use crate::address::Owners;
 use crate::exit::{Failure, Status};
-use crate::{Format, address, fabric, output, parse};
+use crate::{Format, fabric, output, parse};
 
-/// The private data that asks for a scratch word. The accept repeats it after the descriptor.
-const GREETING: &[u8] = b"tokio-rdma bench 1\0";
 /// Connections and memory are set up on first use, which is not to be measured.
 const WARM_UP: u64 = 100;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// A `tokio-rdma serve`, as HOST:PORT
-    addr: String,
+    /// A `tokio-rdma serve`, as HOST:PORT, or those of a cluster with commas between
+    addr: Owners,
     /// What to measure
     #[arg(long, value_enum, default_value_t = Kind::Add)]
     op: Kind,
@@ -93,33 +94,11 @@ struct Run {
     histogram: Vec<chart::Bucket>,
 }
 
-pub fn is_asked_for(request: &Request) -> bool {
-    request.private_data().starts_with(GREETING)
-}
-
-/// The server's side: a new word, in a domain from which no published object can be reached.
-pub async fn serve(endpoint: &Endpoint, request: Request) -> tokio_rdma::Result<()> {
-    let word = endpoint.share(8, Access::ATOMIC)?;
-    let accept = request.accept().domain(&Domain::new());
-    let connection = accept.offer(&word).private_data(GREETING).await?;
-    connection.closed().await;
-    Ok(())
-}
-
 pub async fn run(fabric: Fabric, args: Args) -> Result<Status, Failure> {
     let options = Options::new().combine(!args.no_combine);
-    let endpoint = fabric::open(fabric, options.private_data(GREETING))?;
-    let peer = address::of_peer(&endpoint, &args.addr)?;
-    let connection = endpoint.connect(peer).await?;
-    let reply = connection.private_data().get(Descriptor::SIZE..);
-    if !reply.is_some_and(|reply| reply.starts_with(GREETING)) {
-        let _ = connection.close().await;
-        return Err(Failure::new(format_args!(
-            "{} is not a `tokio-rdma serve`: it offers no scratch word, and nothing was changed",
-            args.addr
-        )));
-    }
-    let word = connection.offered_region()?.atomic_u64(0)?;
+    let endpoint = fabric::open(fabric, options)?;
+    let scratch = Scratch::open(&endpoint, &args.addr).await?;
+    let (word, connection) = (&scratch.word, &scratch.connection);
 
     let (device, depths) = (connection.device(), connection.depths());
     let mut results = Results {
@@ -140,7 +119,7 @@ pub async fn run(fabric: Fabric, args: Args) -> Result<Status, Failure> {
     let warm_up = Load::operations(WARM_UP).run([FetchAdd::new(word.clone())], |_| {});
     warm_up.await.map_err(Failure::new)?;
     for &tasks in &args.tasks {
-        let run = measure(&word, args.op, tasks, args.duration).await;
+        let run = measure(word, args.op, tasks, args.duration).await;
         let run = run.map_err(Failure::new)?;
         if !json {
             output::line(run.to_text())?;

@@ -10,13 +10,14 @@ mod report;
 use tokio_rdma::{Endpoint, ErrorKind, Fabric, Options};
 
 use self::report::{Finding, Report};
+use crate::address::Owners;
 use crate::exit::{Failure, Status};
 use crate::{Format, address, fabric};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// A peer to connect to step by step, as HOST:PORT. Any RDMA-CM listener will do
-    addr: Option<String>,
+    /// A peer to connect to step by step, as HOST:PORT. Any RDMA-CM listener will do. Of a list with commas, one has to work
+    addr: Option<Owners>,
     #[command(flatten)]
     format: Format,
 }
@@ -52,7 +53,11 @@ async fn check_host(fabric: Fabric, report: &mut Report) -> Result<Status, Failu
 }
 
 /// Here `auto` falls back as it does for the other commands, and the report says why.
-async fn check_peer(fabric: Fabric, addr: &str, report: &mut Report) -> Result<Status, Failure> {
+async fn check_peer(
+    fabric: Fabric,
+    owners: &Owners,
+    report: &mut Report,
+) -> Result<Status, Failure> {
     if fabric != Fabric::Soft {
         let (mut findings, opened) = open_verbs();
         findings.retain(Finding::is_problem);
@@ -67,12 +72,22 @@ async fn check_peer(fabric: Fabric, addr: &str, report: &mut Report) -> Result<S
         report.extend(findings.into_iter().map(Finding::at_most_warning));
     }
     let endpoint = fabric::open(fabric, Options::new())?;
-    let addr = &address::of_peer(&endpoint, addr).unwrap_or_else(|_| addr.into());
     report.fabric = endpoint.fabric().to_string();
-    if let Err(problem) = peer::check(&endpoint, addr, report).await {
-        let other_fabric = peer::try_other_fabric(&endpoint, addr, &problem).await;
-        report.add(problem);
-        report.extend(other_fabric);
+    let mut addrs = owners.iter().peekable();
+    while let Some(addr) = addrs.next() {
+        let addr = &address::of_peer(&endpoint, addr).unwrap_or_else(|_| addr.into());
+        match peer::check(&endpoint, addr, report).await {
+            Ok(()) => break,
+            // It may be a standby, which does not listen.
+            Err(problem) if addrs.peek().is_some() => {
+                report.add(problem.at_most_warning().about(addr));
+            }
+            Err(problem) => {
+                let other_fabric = peer::try_other_fabric(&endpoint, addr, &problem).await;
+                report.add(problem);
+                report.extend(other_fabric);
+            }
+        }
     }
     Ok(Status::FAILED)
 }

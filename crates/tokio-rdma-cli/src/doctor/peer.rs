@@ -13,7 +13,7 @@ use tokio_rdma::{Access, Connection, Endpoint, Error, ErrorKind, Fabric, Options
 
 use super::path;
 use super::report::{Depths, Finding, Report};
-use crate::output;
+use crate::{fabric, output};
 
 const STEP_TIMEOUT: Duration = Duration::from_secs(10);
 /// This wait only delays a report that has already failed, so it is shorter.
@@ -107,9 +107,16 @@ async fn check_address(
             Ok(connection) => Ok((connection, None)),
             // An owner of named objects accepts only their clients.
             Err(refusal) if refusal.kind() == ErrorKind::Rejected => {
-                match Client::connect(endpoint, peer).await {
+                match fabric::client_builder(endpoint).connect(peer).await {
                     Ok(client) => Ok((client.connection(), Some(client))),
-                    Err(error) if error.kind() == ErrorKind::Unsupported => Err(error),
+                    Err(error)
+                        if matches!(
+                            error.kind(),
+                            ErrorKind::Unsupported | ErrorKind::NotAdmitted
+                        ) =>
+                    {
+                        Err(error)
+                    }
                     Err(_) => Err(refusal),
                 }
             }

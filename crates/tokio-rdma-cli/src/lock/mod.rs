@@ -17,6 +17,7 @@ use tokio_rdma::{ErrorKind, Fabric};
 
 use self::keeper::Keeper;
 use self::owner::Owner;
+use crate::address::Owners;
 use crate::exit::{Failure, Status};
 use crate::signals::{self, Signals};
 use crate::{output, parse};
@@ -37,8 +38,8 @@ const FIRST_TRY: Duration = Duration::from_secs(3);
 #[derive(Debug, clap::Args)]
 #[command(after_help = STATUSES)]
 pub struct Args {
-    /// The owner, as HOST:PORT
-    addr: String,
+    /// The owner, as HOST:PORT, or the owners of a cluster with commas between
+    addr: Owners,
     /// The lock
     name: String,
     /// How long others wait if this process dies, from 100ms to 1h. It is renewed while the command runs
@@ -114,11 +115,8 @@ async fn acquire<'a>(
     if guard.is_some() || left.is_zero() {
         return Ok((owner, guard.ok_or_else(busy)?));
     }
-    tokio::select! {
-        biased;
-        granted = timeout(left, lock.lock()) => Ok((owner, granted.map_err(|_| busy())??)),
-        gone = owner.gone() => Err(Failure::new(gone)),
-    }
+    let granted = timeout(left, owner.lock(&lock)).await;
+    Ok((owner, granted.map_err(|_| busy())??))
 }
 
 /// Runs the command, and releases the lock.

@@ -3,11 +3,13 @@
 use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
-use tokio_rdma::names::Client;
+use tokio_rdma::names::{Client, Status};
+use tokio_rdma::sync::{Mutex, MutexGuard};
 use tokio_rdma::{Endpoint, Error, ErrorKind, Fabric, Options};
 
+use crate::address::Owners;
 use crate::exit::Failure;
-use crate::{address, fabric};
+use crate::fabric;
 
 /// The pause between two checks on an owner that cannot be reached.
 const PROBE_INTERVAL: Duration = Duration::from_millis(250);
@@ -21,22 +23,44 @@ pub struct Owner {
 }
 
 impl Owner {
-    pub async fn connect(fabric: Fabric, addr: &str) -> Result<Self, Failure> {
+    pub async fn connect(fabric: Fabric, owners: &Owners) -> Result<Self, Failure> {
         let endpoint = fabric::open(fabric, Options::new())?;
-        let client = Client::builder(&endpoint)
+        let client = fabric::client_builder(&endpoint)
             .reconnect(true)
-            .connect(address::of_peer(&endpoint, addr)?)
+            .connect_any(owners.of_peers(&endpoint)?)
             .await?;
         Ok(Self { client, endpoint })
     }
 
-    /// Waits until the owner's host says that its program has ended. The lease is worth nothing
-    /// then, because a new owner would grant the lock at once.
+    /// Waits for the lock. The wait for a durable one goes on under the owner's next life.
+    pub async fn lock(&self, lock: &Mutex) -> Result<MutexGuard, Error> {
+        loop {
+            tokio::select! {
+                biased;
+                granted = lock.lock() => match granted {
+                    Err(error) if lock.is_durable() && self.returns_after(&error).await => {}
+                    granted => return granted,
+                },
+                gone = self.gone(), if !lock.is_durable() => return Err(gone),
+            }
+        }
+    }
+
+    /// After `error`, waits for an owner to serve again, and says whether one does.
+    async fn returns_after(&self, error: &Error) -> bool {
+        let mut status = self.client.status();
+        let is_connected = |status: &Status| matches!(status, Status::Connected(_));
+        let returned = timeout(fabric::OUTAGE, status.wait_for(is_connected));
+        error.kind() == ErrorKind::TimedOut && matches!(returned.await, Ok(Ok(_)))
+    }
+
+    /// Waits until the owner's host says that its program has ended. No lease outlasts that.
     pub async fn gone(&self) -> Error {
         loop {
             let connection = self.client.connection();
             connection.closed().await;
-            if let Err(error) = Client::connect(&self.endpoint, connection.peer_addr()).await
+            let probe = fabric::client_builder(&self.endpoint);
+            if let Err(error) = probe.connect(connection.peer_addr()).await
                 && error.kind() == ErrorKind::NotListening
             {
                 return error.context("the lock's owner has gone");

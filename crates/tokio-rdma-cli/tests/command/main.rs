@@ -3,7 +3,11 @@
 mod bench;
 mod counters;
 mod doctor;
+mod etcd;
 mod lock;
+mod next;
 mod released;
 mod rig;
+mod secret;
 mod serve;
+mod state;

@@ -1,11 +1,13 @@
 //! Running the command, and peers for it to talk to.
 
+use std::fmt::Display;
 use std::net::{IpAddr, SocketAddr};
 use std::process::Command;
 use std::sync::LazyLock;
 
 use futures::StreamExt;
 use serde_json::Value;
+use tempfile::TempDir;
 use test_support::{Ended, Process, command};
 use tokio::runtime::Runtime;
 use tokio_rdma::cm::{EventChannel, Id};
@@ -67,6 +69,61 @@ pub fn serve_command(objects: &str) -> Command {
 #[track_caller]
 pub fn serve(objects: &str) -> (Process, SocketAddr) {
     Process::serve(serve_command(objects))
+}
+
+/// `serve` at `addr`, as when it is started again.
+#[track_caller]
+pub fn serve_at(addr: SocketAddr, args: &str) -> Process {
+    Process::serve(cli(&format!("serve --listen {addr} {args}"))).0
+}
+
+/// A folder, and the flag that keeps a store in it.
+pub fn state() -> (TempDir, String) {
+    let dir = tempfile::tempdir().unwrap();
+    let flag = format!("--state {}", dir.path().display());
+    (dir, flag)
+}
+
+/// The one number that a form prints.
+#[track_caller]
+pub fn number(args: &str) -> u64 {
+    run(args).last_line().parse().unwrap()
+}
+
+/// The fencing token of one turn at the lock `job`.
+#[track_caller]
+pub fn token(owners: impl Display) -> u64 {
+    number(&format!(
+        "lock {owners} job -- printenv TOKIO_RDMA_FENCING_TOKEN"
+    ))
+}
+
+/// A `next` of the sequence `ids` that does not end.
+pub struct Ids {
+    next: Process,
+    pub last: u64,
+}
+
+impl Ids {
+    #[track_caller]
+    pub fn start(owners: impl Display) -> Self {
+        let mut next = Process::spawn(cli(&format!("next {owners} ids --every 10ms")));
+        let last = next.line().parse().unwrap();
+        Self { next, last }
+    }
+
+    /// Reads rising ids, up to the gap that a new life of the owner leaves.
+    #[track_caller]
+    pub fn follow_to_the_next_life(&mut self) {
+        loop {
+            let (last, id) = (self.last, self.next.line().parse().unwrap());
+            assert!(id > last, "{id} after {last}");
+            self.last = id;
+            if id - last > 1000 {
+                return;
+            }
+        }
+    }
 }
 
 pub fn listen(endpoint: &Endpoint) -> Listener {

@@ -1,0 +1,159 @@
+//! `serve`: the owner of sequences, counters and locks.
+
+mod door;
+mod objects;
+mod store;
+
+use std::time::Duration;
+
+use futures::TryStreamExt;
+use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
+use serde_json::json;
+use tokio_rdma::names::Directory;
+use tokio_rdma::{Endpoint, Error, ErrorKind, Fabric, Listener, Options};
+
+use self::door::Door;
+use self::objects::Objects;
+use self::store::Store;
+use crate::exit::{Failure, Status};
+use crate::signals::Signals;
+use crate::{Format, address, fabric, output};
+
+/// How long an orderly stop waits for clients to finish and leave.
+const GRACE: Duration = Duration::from_secs(2);
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// HOST:PORT, or :PORT for every address. Port 0 picks a free one. Without --secret-file, whoever can connect can use every object
+    #[arg(long, value_name = "ADDR", value_parser = address::parse_own)]
+    listen: String,
+    #[command(flatten)]
+    objects: Objects,
+    #[command(flatten)]
+    format: Format,
+    #[command(flatten)]
+    store: store::Args,
+}
+
+pub async fn run(fabric: Fabric, args: Args) -> Result<Status, Failure> {
+    let mut signals = Signals::catch([Signal::INT, Signal::TERM])?;
+    // The software device takes a descriptor for each client. If this fails, the old limit holds.
+    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
+    let current = maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current, maximum });
+    let endpoint = fabric::open(fabric, Options::new())?;
+    output::note_warnings();
+    let mut owner = Owner {
+        endpoint,
+        store: Store::new(args.store, &args.listen)?,
+        objects: args.objects,
+        listen: args.listen,
+        format: args.format,
+        directory: None,
+    };
+    let served = tokio::select! {
+        _ = signals.next() => Ok(()),
+        failure = owner.serve() => Err(failure),
+    };
+    // After a failure too, so that the counters are saved and the next owner need not wait.
+    let stopped = tokio::select! {
+        stopped = owner.stop() => stopped,
+        _ = signals.next() => Err(Failure::new("a second signal has cut the stop short")),
+    };
+    served.and(stopped).map(|()| Status::SUCCESS)
+}
+
+struct Owner {
+    endpoint: Endpoint,
+    store: Store,
+    objects: Objects,
+    listen: String,
+    format: Format,
+    /// That of the current life, from when it leads.
+    directory: Option<Directory>,
+}
+
+/// Why a life has ended.
+enum End {
+    Library(Error),
+    Command(Failure),
+}
+
+impl Owner {
+    /// Serves one life after another. Dropping the future stops listening, and keeps the clients.
+    async fn serve(&mut self) -> Failure {
+        if let Err(failure) = self.check().await {
+            return failure;
+        }
+        loop {
+            match self.live().await {
+                End::Library(error) if self.stands_by_after(&error) => {
+                    output::note(format_args!("standing by again: {error}"));
+                    self.directory = None;
+                }
+                End::Library(error) => return Failure::new(error),
+                End::Command(failure) => return failure,
+            }
+        }
+    }
+
+    /// Finds mistakes before the store is touched, and not when a standby is needed.
+    async fn check(&self) -> Result<(), Failure> {
+        self.objects.check_names(&self.endpoint).await?;
+        if !matches!(self.store, Store::Memory) {
+            drop(self.endpoint.listen(&*self.listen).await?);
+        }
+        Ok(())
+    }
+
+    async fn live(&mut self) -> End {
+        let (directory, mut listener) = match self.begin().await {
+            Ok(begun) => begun,
+            Err(error) => return End::Library(error),
+        };
+        let addr = listener.local_addr();
+        // With port 0, later lives keep the port that clients know.
+        self.listen = addr.to_string();
+        let value = json!({ "listening": addr, "fabric": self.endpoint.fabric().to_string() });
+        let text = format!("listening on {addr}");
+        if let Err(failure) = output::data(self.format.json, &value, text) {
+            return End::Command(failure);
+        }
+        let door = Door::new(&self.endpoint, &directory);
+        let accepting = async {
+            while let Some(request) = listener.try_next().await? {
+                tokio::spawn(door.clone().attend(request));
+            }
+            Ok(())
+        };
+        let ended = tokio::select! {
+            ended = accepting => ended,
+            ended = directory.ended() => ended,
+        };
+        match ended {
+            Ok(()) => End::Command(Failure::new("the listener has ended")),
+            Err(error) => End::Library(error),
+        }
+    }
+
+    /// It listens last, so that no client finds a standby, or a directory that lacks its objects.
+    async fn begin(&mut self) -> tokio_rdma::Result<(Directory, Listener)> {
+        let directory = self.store.lead(&self.endpoint).await?;
+        self.directory = Some(directory.clone());
+        self.objects.publish(&directory).await?;
+        Ok((directory, self.endpoint.listen(&*self.listen).await?))
+    }
+
+    fn stands_by_after(&self, error: &Error) -> bool {
+        matches!(self.store, Store::Etcd(_))
+            && matches!(error.kind(), ErrorKind::LeaseLost | ErrorKind::StoreFailed)
+            && error.is_retryable()
+    }
+
+    async fn stop(&self) -> Result<(), Failure> {
+        if let Some(directory) = &self.directory {
+            directory.stop(GRACE).await.map_err(Failure::new)?;
+        }
+        Ok(())
+    }
+}

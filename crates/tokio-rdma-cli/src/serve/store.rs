@@ -1,0 +1,109 @@
+//! Where `serve` keeps its objects: in memory, in a folder or in etcd.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use tokio_rdma::Endpoint;
+use tokio_rdma::names::Directory;
+use tokio_rdma_etcd::Cluster;
+use tokio_rdma_folder::Folder;
+
+use crate::exit::{Context, Failure};
+use crate::{parse, secret};
+
+#[derive(Debug, clap::Args)]
+#[group(skip)]
+#[command(next_help_heading = "Surviving a restart")]
+pub struct Args {
+    /// Keep the objects in this folder, which is made if it is missing
+    #[arg(long, value_name = "DIR", group = "store")]
+    state: Option<PathBuf>,
+    /// Keep the objects in the etcd with these members, and stand by while another owner leads
+    #[arg(long, value_name = "URL[,URL]", group = "store", requires = "cluster")]
+    #[arg(value_delimiter = ',')]
+    etcd: Vec<String>,
+    /// The name that the owners share in etcd
+    #[arg(long, value_name = "NAME", requires = "etcd", conflicts_with = "state")]
+    cluster: Option<String>,
+    /// How long clients trust an owner that falls silent, and so the next one waits: 100ms to 1h [default: 3s]
+    #[arg(long, value_name = "DURATION", requires = "store", value_parser = parse::duration)]
+    validity: Option<Duration>,
+    #[command(flatten)]
+    access: EtcdAccess,
+}
+
+#[derive(Debug, clap::Args)]
+#[group(requires = "etcd", conflicts_with = "state")]
+struct EtcdAccess {
+    /// The CA certificates to trust for https, in PEM [default: the system's]
+    #[arg(long, value_name = "PATH")]
+    etcd_cacert: Option<PathBuf>,
+    /// The client certificate to present to etcd, in PEM
+    #[arg(long, value_name = "PATH", requires = "etcd_key")]
+    etcd_cert: Option<PathBuf>,
+    /// That certificate's private key, in PEM
+    #[arg(long, value_name = "PATH", requires = "etcd_cert")]
+    etcd_key: Option<PathBuf>,
+    /// The user to sign in to etcd as
+    #[arg(long, value_name = "NAME", requires = "etcd_password_file")]
+    etcd_user: Option<String>,
+    /// The file with that user's password
+    #[arg(long, value_name = "PATH", requires = "etcd_user")]
+    etcd_password_file: Option<PathBuf>,
+}
+
+#[derive(Debug)]
+pub enum Store {
+    Memory,
+    Folder(PathBuf, Option<Duration>),
+    Etcd(Cluster),
+}
+
+impl Store {
+    /// `listen` goes into the label by which a standby names the leader.
+    pub fn new(args: Args, listen: &str) -> Result<Self, Failure> {
+        let name = match (args.state, args.cluster) {
+            (Some(path), _) => return Ok(Self::Folder(path, args.validity)),
+            (None, None) => return Ok(Self::Memory),
+            (None, Some(name)) => name,
+        };
+        let host = rustix::system::uname();
+        let label = format!("{listen} on {}", host.nodename().to_string_lossy());
+        let mut cluster = Cluster::builder(args.etcd, name).label(label);
+        if let Some(validity) = args.validity {
+            cluster = cluster.validity(validity);
+        }
+        let access = args.access;
+        if let Some(path) = access.etcd_cacert {
+            cluster = cluster.authorities(read(&path)?);
+        }
+        if let Some((cert, key)) = access.etcd_cert.zip(access.etcd_key) {
+            cluster = cluster.identity(read(&cert)?, read(&key)?);
+        }
+        if let Some((user, path)) = access.etcd_user.zip(access.etcd_password_file) {
+            let password = secret::read(&path, "password")?;
+            cluster = cluster.password(user, String::from_utf8_lossy(&password));
+        }
+        Ok(Self::Etcd(cluster.build()?))
+    }
+
+    /// The directory for one life of the owner, once that may serve.
+    pub async fn lead(&self, endpoint: &Endpoint) -> tokio_rdma::Result<Directory> {
+        match self {
+            Self::Memory => Directory::new(endpoint),
+            Self::Folder(path, validity) => {
+                let mut folder = Folder::new(path);
+                if let Some(validity) = *validity {
+                    folder = folder.with_validity(validity);
+                }
+                Directory::with_store(endpoint, folder).await
+            }
+            Self::Etcd(cluster) => Directory::with_store(endpoint, cluster.candidate()).await,
+        }
+    }
+}
+
+fn read(path: &Path) -> Result<Vec<u8>, Failure> {
+    fs::read(path).context(&format!("cannot read {}", path.display()))
+}

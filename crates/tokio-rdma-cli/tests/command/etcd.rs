@@ -1,0 +1,78 @@
+//! `serve --etcd`. `cargo xtask test --etcd` installs an etcd, and runs these.
+
+use std::fs;
+
+use test_support::{Etcd, Process};
+
+use crate::rig::*;
+
+#[test]
+#[ignore = "needs etcd"]
+fn a_standby_takes_over_after_a_kill_and_after_a_stop() {
+    let etcd = Etcd::start();
+    let args = format!(
+        "--etcd {},{} --cluster ids --sequence ids --counter hits --lock job",
+        vacant_addr(),
+        etcd.url()
+    );
+    // Each leads once, which finds it a port.
+    let (other, b) = serve(&args);
+    other.terminate().success();
+    let (first, a) = serve(&args);
+    let stand_by = |addr| Process::spawn(cli(&format!("serve --listen {addr} {args}")));
+    let mut second = stand_by(b);
+    let owners = format!("{b},{a}");
+    let (mut ids, first_token) = (Ids::start(&owners), token(&owners));
+    assert_exit(&run(&format!("ls {b}")), 1, "nobody is listening");
+
+    drop(first);
+    assert_eq!(second.line(), format!("listening on {b}"));
+    ids.follow_to_the_next_life();
+    assert!(token(&owners) > first_token);
+
+    let mut third = stand_by(a);
+    assert_eq!(number(&format!("add {owners} hits 7")), 0);
+    assert_exit(&second.terminate(), 0, "standing by");
+    assert_eq!(third.line(), format!("listening on {a}"));
+    ids.follow_to_the_next_life();
+    assert_eq!(number(&format!("get {owners} hits")), 7);
+}
+
+#[test]
+#[ignore = "needs etcd"]
+fn a_leader_that_is_deposed_stands_by_and_leads_again_on_its_port() {
+    let etcd = Etcd::start();
+    let args = format!("--etcd {} --cluster ids --sequence ids", etcd.url());
+    let (mut server, addr) = serve(&args);
+    let mut ids = Ids::start(addr);
+    // `/tokio-rdma/ids/leader`
+    let key = r#"{"key":"L3Rva2lvLXJkbWEvaWRzL2xlYWRlcg=="}"#;
+    etcd.call("kv/deleterange", key);
+    assert_eq!(server.line(), format!("listening on {addr}"));
+    ids.follow_to_the_next_life();
+
+    // A standby finds its own mistakes at once, and not when it is needed.
+    let same_port = run(&format!("serve --listen {addr} {args}"));
+    assert_exit(&same_port, 1, "cannot listen");
+    assert_exit(&server.terminate(), 0, "lost the lead");
+}
+
+#[test]
+#[ignore = "needs etcd"]
+fn certificates_and_a_password_come_from_files() {
+    let etcd = Etcd::start_with_tls();
+    etcd.require_password("sesame");
+    let serve = |password| {
+        fs::write(etcd.file("password"), password).unwrap();
+        let mut serve = serve_command(&format!(
+            "--etcd {} --cluster ids --sequence ids --etcd-cacert ca.pem --etcd-cert cert.pem \
+             --etcd-key key.pem --etcd-user owner --etcd-password-file password",
+            etcd.secure_url()
+        ));
+        serve.current_dir(etcd.file(""));
+        serve
+    };
+    assert_exit(&Process::run(serve("barley")), 1, "password");
+    let (_server, addr) = Process::serve(serve("sesame\r\n"));
+    assert_eq!(number(&format!("next {addr} ids")), 1);
+}

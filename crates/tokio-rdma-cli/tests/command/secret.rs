@@ -1,0 +1,84 @@
+//! `--secret-file`.
+
+use std::fs;
+
+use tempfile::NamedTempFile;
+use test_support::Process;
+
+use crate::rig::*;
+
+/// Each form that connects, and its status when it is refused.
+const FORMS: [(&str, &str, i32); 8] = [
+    ("ls", "", 1),
+    ("next", "ids", 1),
+    ("get", "a", 1),
+    ("add", "a 0", 1),
+    ("cas", "a 0 0", 1),
+    ("lock", "job", 125),
+    ("bench", "--tasks 1 --duration 10ms", 1),
+    ("doctor", "", 1),
+];
+
+/// A file that holds `text`, and the flag that names it.
+fn secret(text: &str) -> (NamedTempFile, String) {
+    let file = NamedTempFile::new().unwrap();
+    fs::write(&file, text).unwrap();
+    let flag = format!("--secret-file {}", file.path().display());
+    (file, flag)
+}
+
+#[test]
+fn every_form_needs_the_secret_and_a_refusal_says_so() {
+    let ((_dir, state), (_file, right), (_other, wrong)) = (state(), secret("a"), secret("b"));
+    let (_server, addr) = serve(&format!(
+        "{state} {right} --sequence ids --counter a --lock job"
+    ));
+    for (form, args, refused) in FORMS {
+        let command = if form == "lock" { "-- true" } else { "" };
+        let start = |flag| Process::spawn(cli(&format!("{form} {addr} {args} {flag} {command}")));
+        let [right, wrong, none] = [&*right, &wrong, ""].map(start).map(Process::wait);
+        assert_exit(&right, 0, "");
+        for ended in [wrong, none] {
+            assert_exit(&ended, refused, "");
+            // `doctor` reports on standard output.
+            let said = ended.stderr + &ended.lines.concat();
+            assert!(said.contains("secret"), "{form}: {said}");
+        }
+    }
+}
+
+#[test]
+fn a_client_with_a_secret_refuses_an_owner_without() {
+    let ((_server, addr), (_file, flag)) = (serve("--counter a"), secret("a"));
+    assert_exit(&run(&format!("get {addr} a {flag}")), 1, "secret");
+}
+
+#[test]
+fn line_ends_are_no_part_of_it_and_spaces_are() {
+    let (_file, flag) = secret("open\nsesame\n");
+    let (_server, addr) = serve(&format!("{flag} --counter a"));
+    for (text, status) in [
+        ("opensesame", 0),
+        ("open\r\nsesame\r\n", 0),
+        ("\u{feff}open\nsesame\n\n", 0),
+        ("open\nsesame \n", 1),
+        ("open\n", 1),
+    ] {
+        let (_file, flag) = secret(text);
+        assert_exit(&run(&format!("{flag} get {addr} a")), status, "");
+    }
+}
+
+#[test]
+fn a_file_that_holds_no_secret_is_named_and_nothing_is_served() {
+    let (_file, blank) = secret("\r\n");
+    for (flag, says) in [
+        (&*blank, "is empty"),
+        ("--secret-file /dev/zero", "secret file /dev/zero is longer"),
+        ("--secret-file /no/such", "read the secret file /no/such"),
+    ] {
+        assert_exit(&Process::run(serve_command(flag)), 1, says);
+        let lock = format!("lock {} job {flag} -- true", vacant_addr());
+        assert_exit(&run(&lock), 125, says);
+    }
+}

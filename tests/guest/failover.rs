@@ -1,0 +1,117 @@
+//! Owners that are paused, or whose disk fills up, on a device that goes on serving their memory.
+
+use std::fs::{self, File};
+use std::io;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use test_support::{Etcd, PATIENCE, Process};
+use tokio_rdma::names::{Client, ClientBuilder};
+use tokio_rdma::sync::Sequencer;
+
+use crate::guest::*;
+
+fn client() -> ClientBuilder {
+    let builder = Client::builder(&endpoint()).options(across());
+    builder.reconnect(true).timeout(PATIENCE)
+}
+
+async fn ids(client: ClientBuilder, owners: &[SocketAddr]) -> Sequencer {
+    let client = client.connect_any(owners).await.unwrap();
+    client.open_sequence("ids").await.unwrap()
+}
+
+#[test]
+fn no_client_takes_an_id_from_a_paused_leader_once_a_standby_serves() {
+    beside_others(async {
+        let etcd = Etcd::start();
+        // Twice the usual validity, since the guest is slow.
+        let serve = |addr| {
+            tokio_rdma(&format!(
+                "serve --listen {addr} --sequence ids --counter probe --etcd {} --cluster ids \
+                 --validity 6s",
+                etcd.url()
+            ))
+        };
+        let addrs = [7601, 7602].map(|port| SocketAddr::new(SERVER, port));
+        let (mut old, _) = Process::serve(serve(addrs[0]));
+        let mut new = Process::spawn(serve(addrs[1]));
+
+        let roaming = ids(client(), &addrs).await;
+        let loyal = ids(client(), &addrs[..1]).await;
+        let prober = client().reconnect(false).connect(addrs[0]).await.unwrap();
+        let probe = prober.open_counter("probe").await.unwrap();
+        let mut last = roaming.next_id().await.unwrap();
+        assert_eq!(loyal.next_id().await.unwrap(), last + 1);
+
+        old.signal(libc::SIGSTOP);
+        let paused = Instant::now();
+        // It takes ids from the old owner's device for as long as it may, and then from the new one.
+        let roamer = tokio::spawn(async move {
+            loop {
+                let id = roaming.next_id().await.unwrap();
+                assert!(id > last, "{id} after {last}");
+                if id - last > 1 << 16 {
+                    return (roaming, id);
+                }
+                last = id;
+                tokio::time::sleep(Duration::from_millis(20)).await;
+            }
+        });
+        assert_eq!(new.line(), format!("listening on {}", addrs[1]));
+        println!("the standby serves after {:?}", paused.elapsed());
+
+        let mut from_old = Box::pin(loyal.next_id());
+        let window = Duration::from_secs(2);
+        let early = tokio::time::timeout(window, &mut from_old).await;
+        assert!(early.is_err(), "the paused owner gave {early:?}");
+        // Nothing but the client's own check stood in the way.
+        assert_eq!(probe.fetch_add(1).await.unwrap(), 0);
+        let (roaming, first_of_new) = in_time(roamer).await.unwrap();
+
+        // The old owner wakes up, stands by, and gives an id only after it has been elected again.
+        old.signal(libc::SIGCONT);
+        let early = tokio::time::timeout(window, &mut from_old).await;
+        assert!(early.is_err(), "the deposed owner gave {early:?}");
+        let last_of_new = roaming.next_id().await.unwrap();
+        assert!(last_of_new > first_of_new);
+        new.terminate().success();
+        assert_eq!(old.line(), format!("listening on {}", addrs[0]));
+        assert!(from_old.await.unwrap() > last_of_new);
+        assert_says(&old.terminate().stderr, &["lost the lead", "standing by"]);
+    });
+}
+
+#[test]
+fn on_a_full_disk_ids_stop_at_the_limit_and_go_on_when_there_is_room() {
+    const RANGE: u64 = 1 << 16;
+    alone(async {
+        let _disk = Change::new(
+            "mkdir -p /mnt/small; mount -t tmpfs -o size=64k small /mnt/small",
+            "umount /mnt/small",
+        );
+        let serve = |addr| {
+            let args = format!("serve --listen {addr} --sequence ids --state /mnt/small/state");
+            Process::serve(tokio_rdma(&args))
+        };
+        let (owner, addr) = serve(SocketAddr::new(SERVER, 0));
+        let hasty = ids(client().timeout(Duration::from_secs(5)), &[addr]).await;
+        let mut filler = File::create("/mnt/small/filler").unwrap();
+        let full = io::copy(&mut io::repeat(0), &mut filler).unwrap_err();
+        assert_eq!(full.kind(), io::ErrorKind::StorageFull);
+
+        let mut end = 0;
+        while let Ok(range) = hasty.next_range(RANGE).await {
+            end = range.end;
+            assert!(end <= 1 + (1 << 20), "{end} is past what was set aside");
+        }
+        assert!(end > 1 << 19, "ids stopped early, at {end}");
+
+        drop(filler);
+        fs::remove_file("/mnt/small/filler").unwrap();
+        let next = ids(client(), &[addr]).await.next_range(RANGE).await;
+        assert!(next.unwrap().start >= end);
+        let said = owner.terminate().stderr;
+        assert_says(&said, &["/mnt/small/state", "No space left"]);
+    });
+}
