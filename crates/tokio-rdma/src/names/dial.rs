@@ -1,5 +1,6 @@
 //! Finds the owner that serves, among the addresses that a client was given.
 
+use std::future::pending;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -81,7 +82,7 @@ impl Dialer {
             );
             async move {
                 if let Some(pause) = pause {
-                    self.runtime.sleep(pause).await?;
+                    self.runtime.timeout(pause, pending::<()>()).await?;
                 }
                 Result::<_>::Ok((index, self.attempt(&address).await))
             }
