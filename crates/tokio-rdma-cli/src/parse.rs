@@ -27,7 +27,10 @@ pub fn counter(text: &str) -> Result<(String, u64), String> {
 
 /// `NAME=FIRST`, or `NAME` for 1.
 pub fn sequence(text: &str) -> Result<(String, u64), String> {
-    named_word(text, "1")
+    match named_word(text, "1")? {
+        (_, first) if first >= 1 << 63 => Err("the first id must be below 2^63".into()),
+        sequence => Ok(sequence),
+    }
 }
 
 /// The last `=` divides the name from the word.
@@ -53,6 +56,7 @@ pub fn timeout(text: &str) -> Result<Duration, String> {
     }
 }
 
-fn duration_or_zero(text: &str) -> Result<Duration, String> {
+/// Such as `10s`, `500ms` or `0`.
+pub fn duration_or_zero(text: &str) -> Result<Duration, String> {
     humantime::parse_duration(text).map_err(|error| format!("write it like 10s or 500ms: {error}"))
 }

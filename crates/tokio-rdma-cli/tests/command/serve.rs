@@ -52,6 +52,7 @@ fn a_wrong_command_line_is_status_2_and_names_the_fault() {
         ("serve --listen x:1 --state s --cluster c", "cannot be used"),
         ("serve --listen x:1 --state s --etcd e", "cannot be used"),
         ("serve --listen x:1 --etcd-cacert ca.pem", "--etcd"),
+        ("serve --sequence a=0x8000000000000000", "below 2^63"),
         ("next x:1,y a", r#"for "y", it has no port"#),
         ("next x:1 a --every 5", "like 10s"),
         ("next x:1 a --count many", "whole number"),

@@ -86,5 +86,5 @@ fn a_saved_store_of_version_1_opens() {
     let (_server, addr) = serve(&format!("{state} {OBJECTS}"));
     assert_eq!(number(&format!("next {addr} ids")), 1000 + (1 << 20));
     assert_eq!(number(&format!("get {addr} hits")), 42);
-    assert_eq!(token(addr), 0);
+    assert_eq!(token(addr), 1 + (1 << 20));
 }
