@@ -1,6 +1,6 @@
 //! The process between the lease's holder and the command.
 //!
-//! It reads orders from a pipe, a byte each: a signal to pass on, or how much longer the command may
+//! It reads orders from a pipe, a `u32` each: a signal to pass on, or how much longer the command may
 //! run. When the pipe closes or that time is up, it kills the command and all that descends from it.
 //! All three stay in one process group, so the command has the terminal as it would under flock(1).
 
@@ -26,18 +26,14 @@ use crate::exit::{Context, Failure, Status};
 use crate::signals::{self, Signals};
 
 pub const SUBCOMMAND: &str = "__keep";
-/// Orders from here up say how much of the lease is left, in steps of 1/[`STEPS`] of it.
-const TIME_LEFT: u8 = 128;
-const STEPS: u32 = 120;
-/// The most steps that one order allows. A lease is renewed when this much is left.
-const MOST_STEPS: u32 = STEPS * 2 / 3;
+/// Orders from here up say how many milliseconds the command may run.
+const TIME_LEFT: u32 = 128;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
     orders: RawFd,
-    lease_ms: u32,
-    /// The steps of the lease that the command may run before the first order.
-    steps: u8,
+    /// The milliseconds that the command may run before the first order.
+    millis: u32,
     #[arg(last = true, required = true)]
     command: Vec<OsString>,
 }
@@ -50,9 +46,9 @@ pub struct Keeper {
     lease: Duration,
 }
 
-fn steps_left(guard: &MutexGuard, lease: Duration) -> u8 {
-    let steps = guard.time_left().div_duration_f64(lease / STEPS);
-    steps.min(MOST_STEPS.into()) as u8
+/// At most two thirds of the lease, which is renewed when that much is left.
+fn millis_left(guard: &MutexGuard, lease: Duration) -> u32 {
+    guard.time_left().min(lease * 2 / 3).as_millis() as u32
 }
 
 impl Keeper {
@@ -73,8 +69,7 @@ impl Keeper {
             let process = Command::new("/proc/self/exe")
                 .arg0("lease-keeper")
                 .args([SUBCOMMAND, &reader.as_raw_fd().to_string()])
-                .arg(lease.as_millis().to_string())
-                .args([&steps_left(guard, lease).to_string(), "--"])
+                .args([&millis_left(guard, lease).to_string(), "--"])
                 .args(command)
                 .env(
                     "TOKIO_RDMA_FENCING_TOKEN",
@@ -91,16 +86,16 @@ impl Keeper {
     }
 
     pub fn reassure(&mut self, guard: &MutexGuard) {
-        self.order(TIME_LEFT + steps_left(guard, self.lease));
+        self.order(TIME_LEFT + millis_left(guard, self.lease));
     }
 
     pub fn forward(&mut self, signal: Signal) {
-        self.order(signal.as_raw() as u8);
+        self.order(signal.as_raw().cast_unsigned());
     }
 
-    fn order(&mut self, order: u8) {
+    fn order(&mut self, order: u32) {
         // This fails only if the keeper has ended or is paused, and then there is nobody to tell.
-        let _ = self.orders.write(&[order]);
+        let _ = self.orders.write(&order.to_be_bytes());
     }
 
     /// Waits for the keeper, which ends with the command. It is cancel-safe.
@@ -140,8 +135,7 @@ impl Keeper {
 pub async fn run(args: Args) -> Result<Status, Failure> {
     let watch = Watch::new(args.orders).map_err(|failure| failure.with_status(Status::NOT_RUN))?;
     let command = spawn(&args.command)?;
-    let step = Duration::from_millis(args.lease_ms.into()) / STEPS;
-    let ended = watch.until_end(command, step, args.steps).await;
+    let ended = watch.until_end(command, args.millis).await;
     // A command that exits may mean to leave a daemon. One that is killed has left half-done work.
     if !ended.as_ref().is_ok_and(|status| status.code().is_some()) {
         family::kill_all().await;
@@ -190,14 +184,9 @@ impl Watch {
     }
 
     /// How the command ended. If this fails, it must be stopped.
-    async fn until_end(
-        mut self,
-        command: Pid,
-        step: Duration,
-        steps: u8,
-    ) -> Result<ExitStatus, Failure> {
-        let after = |steps: u8| Instant::now() + step * steps.into();
-        let mut deadline = after(steps);
+    async fn until_end(mut self, command: Pid, millis: u32) -> Result<ExitStatus, Failure> {
+        let after = |millis: u32| Instant::now() + Duration::from_millis(millis.into());
+        let mut deadline = after(millis);
         loop {
             // Adopted orphans are reaped here too.
             while let Ok(Some((pid, status))) = process::wait(WaitOptions::NOHANG) {
@@ -205,13 +194,14 @@ impl Watch {
                     return Ok(ExitStatus::from_raw(status.as_raw()));
                 }
             }
+            // A pipe never splits so short a write, so no part of an order is ever read alone.
             let order = tokio::select! {
                 _ = self.child_ended.next() => continue,
-                order = timeout_at(deadline, self.orders.read_u8()) => order,
+                order = timeout_at(deadline, self.orders.read_u32()) => order,
             };
             match order {
                 Ok(Ok(order @ TIME_LEFT..)) => deadline = after(order - TIME_LEFT),
-                Ok(Ok(signal)) => self.pass_on(signal.into(), command),
+                Ok(Ok(signal)) => self.pass_on(signal.cast_signed(), command),
                 Ok(Err(_closed)) => return Err(Failure::silent(Status::LEASE_LOST)),
                 Err(_) => {
                     let message = "the lease may be lost, since its holder has been paused or cannot \

@@ -11,7 +11,7 @@ use std::ffi::OsString;
 use std::pin::pin;
 use std::time::Duration;
 
-use tokio::time::{Instant, MissedTickBehavior, interval, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_rdma::sync::MutexGuard;
 use tokio_rdma::{ErrorKind, Fabric};
 
@@ -30,8 +30,9 @@ Exit status: that of the command, or 128+N if signal N ended it, or
   124  The lease was lost          126  The command cannot be run
   125  The lock was not taken      127  The command was not found";
 
-/// How often in one lease the keeper is told that it still runs.
-const BEATS_PER_LEASE: u32 = 20;
+/// How often the keeper is told that the lease still runs, in the time that is left of it. For a
+/// durable lock that can be far less than the lease.
+const BEATS: u32 = 16;
 /// The least time for connecting and a first try, so that no `--timeout` is too short for a free lock.
 const FIRST_TRY: Duration = Duration::from_secs(3);
 
@@ -128,7 +129,7 @@ async fn run_holding(
 ) -> Result<Status, Failure> {
     let keeper = Keeper::start(&args.command, &guard, args.lease);
     let ended = match keeper {
-        Ok(keeper) => supervise(keeper, &guard, owner, args.lease, signals).await,
+        Ok(keeper) => supervise(keeper, &guard, owner, signals).await,
         Err(failure) => Err(failure.with_status(Status::NOT_RUN)),
     };
     let released = tokio::select! {
@@ -155,11 +156,8 @@ async fn supervise(
     mut keeper: Keeper,
     guard: &MutexGuard,
     owner: &Owner,
-    lease: Duration,
     signals: &mut Signals,
 ) -> Result<Status, Failure> {
-    let mut beats = interval(lease / BEATS_PER_LEASE);
-    beats.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let (mut lost, mut owner_gone) = (pin!(guard.lost()), pin!(owner.gone()));
     let why = loop {
         tokio::select! {
@@ -168,8 +166,9 @@ async fn supervise(
             gone = &mut owner_gone => break gone.context("the lease is lost"),
             () = keeper.ended() => return Ok(keeper.finish().await),
             signal = signals.next() => keeper.forward(signal),
-            _ = beats.tick() => keeper.reassure(guard),
+            () = sleep(guard.time_left() / BEATS) => {}
         }
+        keeper.reassure(guard);
     };
     keeper.stop_command().await;
     let message = format!("{why}; the command was stopped");

@@ -34,7 +34,7 @@ fn a_stop_keeps_a_counter_exactly_and_a_kill_is_owned_up_to() {
 #[test]
 fn a_lock_that_waits_rides_out_a_restart_and_the_holder_is_stopped() {
     let (_dir, state) = state();
-    let args = format!("{state} --lock job");
+    let args = format!("{state} --lock job --validity 5s");
     let (server, addr) = serve(&args);
     let lock = |script| {
         let mut lock = cli(&format!("lock {addr} job --lease 1h -- sh -c"));
@@ -44,10 +44,8 @@ fn a_lock_that_waits_rides_out_a_restart_and_the_holder_is_stopped() {
     let mut holder = lock("sleep 999");
     let held: u64 = holder.line().parse().unwrap();
     let waiter = lock("true");
-    // Each of these takes as long to reach the owner as the waiter does.
-    for _ in 0..3 {
-        assert_exit(&run(&format!("lock {addr} job -n -- true")), 125, "busy");
-    }
+    // Meanwhile the waiter connects, and the holder runs on a lease far longer than the validity.
+    assert_exit(&run(&format!("lock {addr} job -w 3 -- true")), 125, "busy");
     drop(server);
     assert_exit(&holder.wait(), 124, "the command was stopped");
     let _server = serve_at(addr, &args);
