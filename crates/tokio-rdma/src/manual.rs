@@ -25,6 +25,7 @@ pages! {
     cards: "cards.md",
     command: "command.md",
     concepts: "concepts.md",
+    durability: "durability.md",
     guarantees: "guarantees.md",
     negotiation: "negotiation.md",
     objects: "objects.md",

@@ -9,8 +9,9 @@ use std::{hint, mem, slice, thread};
 use anyhow::{Result, ensure};
 use futures::future::try_join_all;
 use tokio::runtime::Builder;
-use tokio_rdma::names::{Client, Counter, Directory};
+use tokio_rdma::names::{Client, Directory};
 use tokio_rdma::sync::Sequencer;
+use tokio_rdma::testing::Storage;
 use tokio_rdma::{Access, Endpoint, RemoteAtomicU64};
 
 use crate::tally::{Tally, is_each_once};
@@ -37,6 +38,7 @@ pub enum Load {
     Lone,
     LoneInMain,
     LoneCounter,
+    LoneSequence,
     LoneAndNeighbour,
     Spread,
     /// This many adds in each call, which go round the words.
@@ -45,6 +47,7 @@ pub enum Load {
     HotWithWork,
     Counter,
     Strict,
+    Sequence,
     Leased,
     FetchUpdate,
     FetchMax,
@@ -112,8 +115,13 @@ async fn measure(load: Load) -> Result<Sample> {
         .all(|card| card.name() == "model0");
     ensure!(is_model, "run this under `benches/model-card/run`");
     let words = connect(&endpoint).await?;
-    let counter = open_counter(&endpoint).await?;
-    let strict = Sequencer::strict(counter.clone()).await?;
+    let is_durable = matches!(load, Load::LoneSequence | Load::Sequence);
+    let client = connect_by_name(&endpoint, is_durable).await?;
+    let counter = client.open_counter("n").await?;
+    let strict = match is_durable {
+        true => client.open_sequence("ids").await?,
+        false => Sequencer::strict(counter.clone()).await?,
+    };
     let leased = Sequencer::leased(counter.clone(), 1024).await?;
     let word = words[0].clone();
 
@@ -128,6 +136,7 @@ async fn measure(load: Load) -> Result<Sample> {
         Load::Lone | Load::LoneAndNeighbour => tasks!(1, word => word.fetch_add(1).await?),
         Load::LoneInMain => vec![repeat!(word.fetch_add(1).await?).await?],
         Load::LoneCounter => tasks!(1, counter => counter.fetch_add(1).await?),
+        Load::LoneSequence => tasks!(1, strict => strict.next_id().await?),
         Load::Spread => {
             let words = words.iter().cloned();
             spawn_all(words.map(|word| repeat!(word.fetch_add(1).await?))).await?
@@ -136,7 +145,7 @@ async fn measure(load: Load) -> Result<Sample> {
         Load::Hot => tasks!(256, word => word.fetch_add(1).await?),
         Load::HotWithWork => tasks!(256, word => word.fetch_add(work()).await?),
         Load::Counter => tasks!(256, counter => counter.fetch_add(1).await?),
-        Load::Strict => tasks!(256, strict => strict.next_id().await?),
+        Load::Strict | Load::Sequence => tasks!(256, strict => strict.next_id().await?),
         Load::Leased => tasks!(256, leased => leased.next_id().await?),
         Load::FetchUpdate => {
             tasks!(64, word => word.fetch_update(|n| Some(n + 1)).await?.unwrap_or(u64::MAX))
@@ -168,14 +177,20 @@ async fn connect(endpoint: &Endpoint) -> Result<Vec<RemoteAtomicU64>> {
     Ok(words.collect::<Result<_, _>>()?)
 }
 
-async fn open_counter(endpoint: &Endpoint) -> Result<Counter> {
-    let directory = Directory::new(endpoint)?;
+/// A client of a directory with the counter "n", and with the sequence "ids" if it `is_durable`.
+async fn connect_by_name(endpoint: &Endpoint, is_durable: bool) -> Result<Client> {
+    let directory = if is_durable {
+        let directory = Directory::with_store(endpoint, Storage::new().store()).await?;
+        directory.publish_sequence("ids", 0).await?;
+        directory
+    } else {
+        Directory::new(endpoint)?
+    };
     directory.publish_counter("n", 0).await?;
     let listener = endpoint.listen((endpoint.local_ip()?, 0)).await?;
     let owner = listener.local_addr();
     tokio::spawn(directory.serve(listener));
-    let client = Client::connect(endpoint, owner).await?;
-    Ok(client.open_counter("n").await?)
+    Ok(Client::connect(endpoint, owner).await?)
 }
 
 async fn spawn_all<F>(tasks: impl Iterator<Item = F>) -> Result<Vec<Tally>>

@@ -10,6 +10,7 @@ mod polling;
 mod support;
 
 mod allocations;
+mod durable;
 mod mutex;
 mod names;
 mod reconnect;

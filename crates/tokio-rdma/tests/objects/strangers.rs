@@ -192,3 +192,23 @@ fn an_endpoints_default_offer_is_made_to_no_client_or_owner() {
         Ok(())
     });
 }
+
+#[test]
+fn an_owner_whose_memory_goes_before_its_connection_has_disconnected() {
+    run(async {
+        let (client, owner) = meet(WELCOME).await?;
+        let (client, region) = (client?, endpoint().share(8, Access::ATOMIC)?);
+        let part = owner.share(&region).await?.to_bytes();
+        let opened = [&[0x81, 0, 0, 0, 0, 0, 0, 0, 1, 0, 1][..], &part].concat();
+        let (orders, ()) = tokio::try_join!(client.open_counter("orders"), async {
+            owner.recv().await?;
+            owner.send_slice(&opened).await
+        })?;
+        orders.fetch_add(1).await?;
+        region.revoke().await?;
+        assert_fails(orders.fetch_add(1).await, ErrorKind::Disconnected, &[]);
+        let cause = client.connection().closed().await;
+        assert_eq!(cause.kind(), ErrorKind::Disconnected);
+        Ok(())
+    });
+}

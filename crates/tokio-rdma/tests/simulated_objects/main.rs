@@ -3,6 +3,7 @@
 #[expect(dead_code, reason = "these tests need only a part of it")]
 #[path = "../common/mod.rs"]
 mod common;
+mod lives;
 #[expect(dead_code, reason = "these tests need only a part of it")]
 #[path = "../objects/support.rs"]
 mod objects;
@@ -10,7 +11,11 @@ mod support;
 
 mod callers;
 mod chaos;
+mod failovers;
 mod faults;
+mod gates;
 mod leases;
 mod notices;
+mod restarts;
+mod stops;
 mod waits;

@@ -1,0 +1,162 @@
+//! Admission by a gate.
+
+use std::net::SocketAddr;
+
+use tokio::time::{Instant, sleep};
+use tokio_rdma::names::{Applicant, Client, Directory, Gate, Secret};
+use tokio_rdma::{Connection, Error, ErrorKind, Options, Result};
+
+use crate::lives::builder_on;
+use crate::support::*;
+
+fn secret() -> Secret {
+    Secret::new("open sesame").unwrap()
+}
+
+/// Serves `gate` beside the world's owner.
+async fn serve(world: &World, gate: Gate) -> Result<SocketAddr> {
+    let listener = listen(&world.owner.endpoint).await?;
+    let addr = listener.local_addr();
+    tokio::spawn(gate.serve(listener));
+    Ok(addr)
+}
+
+async fn connect_raw(world: &World, gate: SocketAddr, hello: &[u8]) -> Result<Connection> {
+    let options = Options::new().private_data(hello).receive_pool(2, 4096);
+    world.owner.endpoint.connect_with(gate, &options).await
+}
+
+async fn applicant(world: &World, gate: SocketAddr) -> Result<RawClient> {
+    let hello = [HELLO, b"AUTH"].concat();
+    connect_raw(world, gate, &hello).await.map(RawClient)
+}
+
+#[test]
+fn a_secret_admits_its_holders_each_time_and_every_refusal_names_it() {
+    simulate(0..5, async |world| {
+        let gate = serve(&world, Gate::with_secret(&world.owner.directory, secret())).await?;
+        let builder = builder_on(&world.network.host()).wait_for_owner(ms(3_600_000));
+        let client = builder.clone().secret(secret()).connect(gate).await?;
+        let orders = client.open_counter("orders").await?;
+        client.connection().close().await?;
+        assert_eq!(orders.fetch_add(1).await?, 0);
+
+        for (builder, addr) in [
+            (builder.clone().secret(Secret::new("open barley")?), gate),
+            (builder.clone().credentials("open sesame"), gate),
+            (builder.clone(), gate),
+            (builder.secret(secret()), world.owner.addr),
+        ] {
+            assert!(!format!("{builder:?}").contains("open "));
+            let refused = builder.connect(addr).await;
+            assert!(!assert_fails(refused, ErrorKind::NotAdmitted, &["secret"]).is_retryable());
+        }
+        let released = connect_raw(&world, gate, HELLO).await;
+        assert_fails(released, ErrorKind::Rejected, &["saying", "secret"]);
+        assert_fails(Secret::new(""), ErrorKind::InvalidInput, &["secret"]);
+        Ok(())
+    });
+}
+
+#[test]
+fn the_owners_code_picks_the_directory_or_refuses() {
+    simulate([0], async |world| {
+        let (endpoint, blue) = (
+            &world.owner.endpoint,
+            Directory::new(&world.owner.endpoint)?,
+        );
+        blue.publish_counter("orders", 77).await?;
+        let (host, red) = (world.network.host(), world.owner.directory.clone());
+        let ip = host.ip();
+        let gate = Gate::new(endpoint, move |applicant: Applicant| {
+            let (red, blue) = (red.clone(), blue.clone());
+            async move {
+                sleep(ms(50)).await;
+                assert_eq!(applicant.peer_addr().ip(), ip);
+                match applicant.credentials() {
+                    b"red" => Ok(red),
+                    [b'b', ..] => Ok(blue),
+                    b"oops" => Err(Error::new(ErrorKind::Other, "a private matter")),
+                    _ => Err(Error::new(ErrorKind::NotAdmitted, "no such tenant")),
+                }
+            }
+        });
+        let (gate, builder) = (serve(&world, gate).await?, builder_on(&host));
+        let connect = |credentials: &[u8]| builder.clone().credentials(credentials).connect(gate);
+        for (credentials, value) in [(&b"red"[..], 0), (&[b'b'; 4000], 77)] {
+            let orders = connect(credentials).await?.open_counter("orders").await?;
+            assert_eq!(orders.load().await?, value);
+        }
+        assert_fails(connect(&[b'b'; 4001]).await, ErrorKind::TooLong, &["4000"]);
+        assert_fails(
+            connect(b"green").await,
+            ErrorKind::NotAdmitted,
+            &["no such tenant"],
+        );
+        let undecided = assert_fails(connect(b"oops").await, ErrorKind::Rejected, &[]);
+        assert!(undecided.is_retryable() && !undecided.to_string().contains("private"));
+        // This gate has no secret to prove.
+        let wary = builder
+            .credentials("red")
+            .secret(secret())
+            .connect(gate)
+            .await;
+        assert_fails(wary, ErrorKind::NotAdmitted, &["not proved"]);
+        Ok(())
+    });
+}
+
+#[test]
+fn an_applicant_reaches_no_memory_and_stays_only_briefly() {
+    simulate([0], async |world| {
+        let gate = serve(&world, Gate::with_secret(&world.owner.directory, secret())).await?;
+        let (_, word) = world.owner.raw_client().await?.open(1, "orders").await?;
+        let eager = applicant(&world, gate).await?;
+        let added = eager
+            .0
+            .remote_region(word)?
+            .atomic_u64(0)?
+            .fetch_add(1)
+            .await;
+        assert_fails(added, ErrorKind::RemoteAccess, &[]);
+        assert!(applicant(&world, gate).await?.ask(b"\x02\0").await.is_err());
+
+        let (began, silent) = (Instant::now(), applicant(&world, gate).await?);
+        assert_eq!(silent.0.closed().await.kind(), ErrorKind::Disconnected);
+        assert!(began.elapsed() < ms(5200));
+        let client = Client::builder(&world.owner.endpoint).secret(secret());
+        let orders = client.connect(gate).await?.open_counter("orders").await?;
+        assert_eq!(orders.load().await?, 0);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_pass_works_once_and_not_for_long() {
+    simulate([0], async |world| {
+        let directory = world.owner.directory.clone();
+        let admit_all = move |_| std::future::ready(Ok(directory.clone()));
+        let gate = serve(&world, Gate::new(&world.owner.endpoint, admit_all)).await?;
+        let hello_with_pass = async || {
+            let application = [&[8][..], &[0; 66]].concat();
+            let verdict = applicant(&world, gate).await?.ask(&application).await?;
+            Result::<_>::Ok([HELLO, &[0; 28], &verdict[1..17]].concat())
+        };
+        let (used, expired) = (hello_with_pass().await?, hello_with_pass().await?);
+        RawClient(connect_raw(&world, gate, &used).await?)
+            .open(1, "orders")
+            .await?;
+        assert_fails(
+            connect_raw(&world, gate, &used).await,
+            ErrorKind::Rejected,
+            &["pass"],
+        );
+        sleep(ms(5100)).await;
+        assert_fails(
+            connect_raw(&world, gate, &expired).await,
+            ErrorKind::Rejected,
+            &["pass"],
+        );
+        Ok(())
+    });
+}

@@ -1,0 +1,79 @@
+//! Owners with a store, on a simulated network.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use tokio::task::JoinHandle;
+use tokio_rdma::names::{Client, ClientBuilder, Directory};
+use tokio_rdma::testing::{Host, MemoryStore, Network, Storage};
+use tokio_rdma::{Options, Result};
+
+use crate::support::*;
+
+/// The validity of the stores that tests do not set up themselves.
+pub const VALIDITY: Duration = Duration::from_secs(3);
+pub const RESERVE: u64 = 10;
+pub const FIRST_ID: u64 = 1000;
+
+pub fn store_on(storage: &Storage) -> MemoryStore {
+    storage.store().with_reserve(RESERVE)
+}
+
+pub fn address(host: &Host) -> SocketAddr {
+    (host.ip(), 7471).into()
+}
+
+/// An owner of the sequence "ids", the lock "ledger" and the counter "orders".
+pub struct Life {
+    pub host: Host,
+    pub store: MemoryStore,
+    pub directory: Directory,
+    pub serving: JoinHandle<Result<()>>,
+}
+
+impl Life {
+    pub async fn begin(host: &Host, store: MemoryStore) -> Result<Self> {
+        let endpoint = host.endpoint();
+        let directory = Directory::with_store(&endpoint, store.clone()).await?;
+        directory.publish_sequence("ids", FIRST_ID).await?;
+        directory.publish_lock("ledger").await?;
+        directory.publish_counter("orders", 0).await?;
+        let listener = endpoint.listen(address(host)).await?;
+        Ok(Self {
+            host: host.clone(),
+            store,
+            serving: tokio::spawn(directory.serve(listener)),
+            directory,
+        })
+    }
+
+    /// Cuts its host's power, and begins the next life there on `storage`.
+    pub async fn crash_and_restart(self, storage: &Storage) -> Result<Self> {
+        let host = self.host.restart();
+        self.store.set_cut_off(true);
+        storage.depose();
+        drop(self);
+        Self::begin(&host, store_on(storage)).await
+    }
+}
+
+impl Drop for Life {
+    fn drop(&mut self) {
+        self.serving.abort();
+    }
+}
+
+/// For a reconnecting client on `host`, which finds a dead link within 300 ms.
+pub fn builder_on(host: &Host) -> ClientBuilder {
+    let options = Options::new().ack_timeout(ms(30)).connect_timeout(ms(500));
+    let builder = Client::builder(&host.endpoint()).options(options);
+    builder.reconnect(true)
+}
+
+/// A new storage, its first life, and a reconnecting client of that.
+pub async fn first_life(network: &Network) -> Result<(Storage, Life, Client)> {
+    let storage = Storage::new();
+    let life = Life::begin(&network.host(), store_on(&storage)).await?;
+    let client = builder_on(&network.host()).connect(address(&life.host));
+    Ok((storage, life, client.await?))
+}
