@@ -13,7 +13,10 @@ use crate::guest::*;
 
 fn client() -> ClientBuilder {
     let builder = Client::builder(&endpoint()).options(across());
-    builder.reconnect(true).timeout(PATIENCE)
+    builder
+        .reconnect(true)
+        .timeout(PATIENCE)
+        .wait_for_owner(PATIENCE)
 }
 
 async fn ids(client: ClientBuilder, owners: &[SocketAddr]) -> Sequencer {
@@ -23,7 +26,7 @@ async fn ids(client: ClientBuilder, owners: &[SocketAddr]) -> Sequencer {
 
 #[test]
 fn no_client_takes_an_id_from_a_paused_leader_once_a_standby_serves() {
-    beside_others(async {
+    alone(async {
         let etcd = Etcd::start();
         // Twice the usual validity, since the guest is slow.
         let serve = |addr| {

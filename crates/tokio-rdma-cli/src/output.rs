@@ -57,6 +57,7 @@ pub fn note_warnings() {
     let wanted = Targets::from_iter(stores).with_default(LevelFilter::WARN);
     tracing_subscriber::fmt()
         .with_writer(|| Notes)
+        .with_ansi(false)
         .without_time()
         .with_level(false)
         .with_target(false)

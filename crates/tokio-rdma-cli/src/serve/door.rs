@@ -31,11 +31,11 @@ impl Door {
             (Self::Gated(gate), false) => gate.serve_one(request).await,
             (Self::Gated(_), true) => request.reject(b"this owner asks for a secret").await,
         };
-        // The library tells of those that it turns away, and not so often as to flood the log.
+        // The library says why it turns clients away, and not so often as to flood the log.
         if let Err(error) = served
             && !matches!(
                 error.kind(),
-                ErrorKind::InvalidData | ErrorKind::NotAdmitted
+                ErrorKind::InvalidData | ErrorKind::NotAdmitted | ErrorKind::Rejected
             )
         {
             output::note(format_args!("client {peer}: {error}"));

@@ -88,7 +88,11 @@ impl Owner {
         loop {
             match self.live().await {
                 End::Library(error) if self.stands_by_after(&error) => {
-                    output::note(format_args!("standing by again: {error}"));
+                    // The library has told of a lost lead already.
+                    if error.kind() != ErrorKind::LeaseLost {
+                        output::note(error);
+                    }
+                    output::note("standing by again");
                     self.directory = None;
                 }
                 End::Library(error) => return Failure::new(error),
