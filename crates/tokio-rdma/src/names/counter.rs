@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::binding::Binding;
 use super::claim::Blueprint;
-use super::handle::{Handle, attempt};
+use super::handle::{Handle, after_yield, attempt};
 use super::object::{Contents, Part};
 use super::{Client, Directory, Kind};
 use crate::api::remote::{AtomicWord, RemoteAtomicU64, Sealed, impl_atomic_word};
@@ -277,13 +277,17 @@ impl Counter {
         self.handle().check_owner(&self.bound()?.binding)
     }
 
+    /// Counts an error that is on its way to a caller. A lock counts those that it passes on.
     #[cold]
     pub(crate) fn count(&self, error: Error) -> Error {
-        self.handle().count(error)
+        match self.handle().kind {
+            Kind::Lock => error,
+            _ => self.handle().count(error),
+        }
     }
 
     pub(crate) async fn fail(&self, error: Error) -> Error {
-        self.handle().fail(error).await
+        after_yield(self.count(error)).await
     }
 }
 

@@ -1,7 +1,7 @@
 //! Counters, locks and regions that are opened by name.
 //!
-//! An owner publishes them in a [`Directory`], and a [`Client`] opens them. Only opening and listing
-//! involve the owner's CPU: each operation on an open object is run by its device.
+//! An owner publishes them in a [`Directory`], and a [`Client`] opens them. The owner's device runs
+//! each operation on an open object, and its CPU only answers requests and sends notices.
 //!
 //! ```
 //! use tokio_rdma::names::{Client, Directory};

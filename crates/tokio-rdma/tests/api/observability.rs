@@ -123,10 +123,13 @@ mod export {
     use std::sync::atomic::{AtomicU64, Ordering};
 
     use metrics::{Counter, Gauge, Histogram, Key, KeyName, Metadata, SharedString, Unit};
+    use tokio_rdma::Result;
+    use tokio_rdma::names::{Client, Directory};
+    use tokio_rdma::testing::{Network, Storage};
 
     use super::*;
 
-    /// Counters by their names and the values of their labels.
+    /// Counters and gauges by their names and the values of their labels.
     #[derive(Clone, Default)]
     struct Counters(Arc<Mutex<BTreeMap<String, Arc<AtomicU64>>>>);
 
@@ -146,13 +149,66 @@ mod export {
             Counter::from_arc(self.named(format!("{} {}", key.name(), labels.join(" "))))
         }
 
-        fn register_gauge(&self, _: &Key, _: &Metadata<'_>) -> Gauge {
-            Gauge::noop()
+        fn register_gauge(&self, key: &Key, _: &Metadata<'_>) -> Gauge {
+            Gauge::from_arc(self.named(key.name().into()))
         }
 
         fn register_histogram(&self, _: &Key, _: &Metadata<'_>) -> Histogram {
             Histogram::noop()
         }
+    }
+
+    #[test]
+    fn metrics_follow_a_client_through_an_outage() {
+        in_own_process(&[], || {
+            let counters = Counters::default();
+            assert!(metrics::set_global_recorder(counters.clone()).is_ok());
+            let count = |name: &str| {
+                counters
+                    .named(format!("tokio_rdma_{name}"))
+                    .load(Ordering::Relaxed)
+            };
+            let gauges = || {
+                [
+                    "connections",
+                    "directory_clients",
+                    "directories_leading",
+                    "clients_reconnecting",
+                ]
+                .map(|name| f64::from_bits(count(name)) as u8)
+            };
+            let mut builder = tokio::runtime::Builder::new_current_thread();
+            let runtime = builder.enable_all().start_paused(true).build().unwrap();
+            let outage = async {
+                let (host, storage) = (Network::new(1).host(), Storage::new());
+                let (endpoint, owner) = (host.endpoint(), (host.ip(), 7471));
+                let serve = async || {
+                    let directory = Directory::with_store(&endpoint, storage.store()).await?;
+                    directory.publish_sequence("ids", 0).await?;
+                    tokio::spawn(directory.serve(endpoint.listen(owner).await?));
+                    Result::<_>::Ok(directory)
+                };
+                let first = serve().await?;
+                let client = Client::builder(&endpoint)
+                    .reconnect(true)
+                    .connect(owner)
+                    .await?;
+                let ids = client.open_sequence("ids").await?;
+                assert_eq!(gauges(), [2, 1, 1, 0]);
+
+                first.stop(PATIENCE).await?;
+                ids.next_id().await.unwrap_err();
+                assert_eq!(gauges(), [0, 0, 0, 1]);
+                let device = client.connection().device().name().to_owned();
+                assert_eq!(count(&format!("errors_total {device} TimedOut")), 1);
+
+                let _second = serve().await?;
+                ids.next_id().await?;
+                assert_eq!((gauges(), count("reconnects_total ")), ([2, 1, 1, 0], 1));
+                Result::<_>::Ok(())
+            };
+            runtime.block_on(outage).unwrap();
+        });
     }
 
     #[test]

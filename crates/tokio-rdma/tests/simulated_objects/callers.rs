@@ -48,7 +48,7 @@ impl Handles {
         ];
         Ok(Arc::new(Self {
             endpoint: host.builder().runtime(Handle::current()).build()?,
-            owner: world.owner.endpoint.clone(),
+            owner: world.host.builder().runtime(Handle::current()).build()?,
             counters: [
                 client.open_counter("orders").await?,
                 directory.open_counter("orders").await?,

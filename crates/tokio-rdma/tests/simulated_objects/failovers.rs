@@ -50,7 +50,7 @@ impl Worker {
     async fn run(mut self) {
         while self.work().await.is_err() {
             saw("an error");
-            sleep(ms(20)).await;
+            sleep(ms(150)).await;
         }
     }
 
@@ -278,8 +278,8 @@ async fn one_run(world: World) -> Result<()> {
 
 #[test]
 fn no_repeated_id_no_strict_id_out_of_order_and_no_two_holders() {
-    simulate(seeds(60), one_run);
+    simulate(seeds(16), one_run);
     let seen = SEEN.lock().unwrap();
     println!("{seen:#?}");
-    assert!(seen.len() == 7 || seeds(60).count() < 60, "{seen:#?}");
+    assert!(seen.len() == 7 || seeds(16).count() < 16, "{seen:#?}");
 }

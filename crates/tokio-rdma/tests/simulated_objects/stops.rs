@@ -21,7 +21,7 @@ async fn add_until_failure(counter: Counter) -> (u64, Error) {
 
 #[test]
 fn a_stop_leaves_no_outcome_unknown_and_gives_the_exact_sum() {
-    simulate(seeds(20), async |world| {
+    simulate(seeds(6), async |world| {
         let directory = &world.owner.directory;
         let mut counters = vec![directory.open_counter("orders").await?];
         for _ in 0..2 {

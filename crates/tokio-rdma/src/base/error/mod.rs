@@ -108,7 +108,7 @@ pub enum ErrorKind {
     WrongKind,
     /// The owner has withdrawn the handle's object. Open the name again.
     Withdrawn,
-    /// The handle's object went with an earlier life of its owner. Open the name again.
+    /// The handle's object did not survive a restart of its owner. Open the name again.
     OwnerRestarted,
     /// The lease on a lock has ended, and another client may hold it.
     LeaseLost,

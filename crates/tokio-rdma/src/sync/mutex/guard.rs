@@ -80,10 +80,11 @@ impl MutexGuard {
     ///
     /// Dropping the future is like dropping the guard.
     pub async fn unlock(self) -> Result<()> {
-        self.lease.deadline()?;
+        let count = |error| self.lease.lock.count(error);
+        self.lease.deadline().map_err(count)?;
         drop(self.interest);
         let released = self.released.await;
-        released.unwrap_or_else(|_| Err(runtime_gone()))
+        (released.unwrap_or_else(|_| Err(runtime_gone()))).map_err(count)
     }
 }
 
