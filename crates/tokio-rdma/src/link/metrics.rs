@@ -3,7 +3,7 @@
 use std::mem;
 use std::sync::{Arc, OnceLock};
 
-use metrics::{Key, Label, Level, Metadata, counter, with_recorder};
+use metrics::{Key, Label, Level, Metadata, with_recorder};
 
 use crate::base::mutex::Mutex;
 use crate::base::stats::Stats;

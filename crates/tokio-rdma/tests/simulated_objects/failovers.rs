@@ -142,7 +142,7 @@ impl Seat {
         let lives = tokio::spawn(async move {
             loop {
                 let store = storage.store().with_validity(ms(random.u64(150..600)));
-                let store = store.with_reserve(random.u64(1..40));
+                let store = store.with_reserve(*random.choice(&[1, 8, 40, 1 << 20]).unwrap());
                 *shared.lock().unwrap() = (Some(store.clone()), None);
                 if let Ok(life) = Life::begin(&own, store).await {
                     shared.lock().unwrap().1 = Some(life.directory.clone());
