@@ -38,6 +38,9 @@ pub struct Stats {
 }
 
 impl Stats {
+    /// How many [`counts`](Self::counts) there are.
+    pub(crate) const COUNTS: usize = 10;
+
     /// How many operations failed, for each kind of error that has occurred. One that a reconnecting
     /// client tries again counts only if its caller gets an error.
     pub fn errors(&self) -> impl Iterator<Item = (ErrorKind, u64)> + '_ {
@@ -73,7 +76,7 @@ impl Stats {
     }
 
     /// Each plain count, with the name of its metric.
-    pub(crate) fn counts(&mut self) -> [(&'static str, &mut u64); 10] {
+    pub(crate) fn counts(&mut self) -> [(&'static str, &mut u64); Self::COUNTS] {
         [
             ("tokio_rdma_operations_total", &mut self.operations),
             ("tokio_rdma_requests_total", &mut self.requests),

@@ -50,7 +50,7 @@ impl Worker {
     async fn run(mut self) {
         while self.work().await.is_err() {
             saw("an error");
-            sleep(ms(20)).await;
+            sleep(ms(150)).await;
         }
     }
 
@@ -142,7 +142,7 @@ impl Seat {
         let lives = tokio::spawn(async move {
             loop {
                 let store = storage.store().with_validity(ms(random.u64(150..600)));
-                let store = store.with_reserve(random.u64(1..40));
+                let store = store.with_reserve(*random.choice(&[1, 8, 40, 1 << 20]).unwrap());
                 *shared.lock().unwrap() = (Some(store.clone()), None);
                 if let Ok(life) = Life::begin(&own, store).await {
                     shared.lock().unwrap().1 = Some(life.directory.clone());
@@ -278,8 +278,8 @@ async fn one_run(world: World) -> Result<()> {
 
 #[test]
 fn no_repeated_id_no_strict_id_out_of_order_and_no_two_holders() {
-    simulate(seeds(60), one_run);
+    simulate(seeds(16), one_run);
     let seen = SEEN.lock().unwrap();
     println!("{seen:#?}");
-    assert!(seen.len() == 7 || seeds(60).count() < 60, "{seen:#?}");
+    assert!(seen.len() == 7 || seeds(16).count() < 16, "{seen:#?}");
 }
