@@ -124,6 +124,11 @@ impl Etcd {
         answer
     }
 
+    /// Does what a careless clean-up would.
+    pub fn delete_every_key(&self) {
+        self.call("kv/deleterange", r#"{"key":"AA==","range_end":"AA=="}"#);
+    }
+
     /// Turns passwords on. The user `owner` gets this one, and can use only `/tokio-rdma/ids/`.
     pub fn require_password(&self, password: &str) {
         let owner = format!(r#"{{"name":"owner","password":"{password}"}}"#);

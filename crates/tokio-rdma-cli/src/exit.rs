@@ -23,6 +23,8 @@ impl Status {
     pub const UNKNOWN: Self = Self(4);
     /// `doctor` found no device.
     pub const NO_DEVICE: Self = Self(5);
+    /// `serve` has lost its store, so starting it again would repeat ids.
+    pub const STORE_LOST: Self = Self(6);
     /// `lock` stopped its command, or cannot tell that the lease lasted.
     pub const LEASE_LOST: Self = Self(124);
     /// `lock` failed before it ran its command.

@@ -30,7 +30,8 @@ const STATUSES: &str = "\
 Exit status:
   0  Success                        3  cas found another value
   1  Failure; nothing was changed   4  Failure; the counter may have changed
-  2  Wrong command line             5  doctor found no RDMA device";
+  2  Wrong command line             5  doctor found no RDMA device
+                                    6  serve lost its store; do not start it again";
 
 /// Named sequences, counters and locks on RDMA atomics
 #[derive(Debug, Parser)]

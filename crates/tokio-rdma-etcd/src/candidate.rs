@@ -3,6 +3,7 @@
 //! Whoever creates the key `leader` leads, until the key goes with its lease. Each write checks that
 //! key in the same transaction, so an owner that has been replaced changes nothing.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -14,6 +15,8 @@ use crate::cluster::Settings;
 use crate::gateway::Fault;
 use crate::kv::{Entry, Lease};
 
+/// The record that every life reads and writes first.
+const OWNER_RECORD: &str = "owner";
 /// How often a standby looks for the leader's key.
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// How much longer the lease is than the validity, so that a short outage of etcd ends no life.
@@ -47,11 +50,26 @@ impl Candidate {
         format!("/tokio-rdma/{}/records/{key}", self.cluster.name)
     }
 
+    /// Reads a record. Deleting keys raises etcd's revision, so only the owner's absence shows that.
+    async fn read(&self, key: &str) -> Result<Option<Vec<u8>>, Fault> {
+        let (kv, has_had_owner) = (&self.cluster.kv, &self.cluster.has_had_owner);
+        let must_exist = has_had_owner.load(Relaxed);
+        let entry = kv.get(&self.record_key(key)).await?;
+        if key == OWNER_RECORD {
+            if entry.is_none() && must_exist {
+                return Err(kv.lose("its records have been deleted"));
+            }
+            has_had_owner.fetch_or(entry.is_some(), Relaxed);
+        }
+        Ok(entry.map(|entry| entry.value))
+    }
+
     /// Gives the leader's key, after trying to create it if there is none.
     ///
     /// `lease` outlasts a failure, so that the next round knows a key that was created all the same.
     async fn campaign(&self, lease: &mut Option<Lease>) -> Result<Entry, Fault> {
         let Settings { kv, label, .. } = &*self.cluster;
+        self.read(OWNER_RECORD).await?;
         if let Some(leader) = kv.get(&self.leader_key).await? {
             return Ok(leader);
         }
@@ -63,13 +81,16 @@ impl Candidate {
 
     fn won(&self) -> Result<&Entry> {
         let won = self.won.get();
-        won.ok_or_else(|| self.error("this owner has not been elected"))
+        won.ok_or_else(|| self.error(Fault::Refused("this owner has not been elected".into())))
     }
 
-    fn error(&self, cause: impl std::fmt::Display) -> Error {
+    fn error(&self, fault: Fault) -> Error {
         let name = &self.cluster.name;
-        let message = format!("cannot use the cluster {name:?} in etcd: {cause}");
-        Error::new(ErrorKind::StoreFailed, message)
+        let message = format!("cannot use the cluster {name:?} in etcd: {fault}");
+        match fault {
+            Fault::Lost(_) => Error::new(ErrorKind::InvalidData, message),
+            _ => Error::new(ErrorKind::StoreFailed, message),
+        }
     }
 }
 
@@ -90,7 +111,7 @@ impl Store for Candidate {
                         tracing::info!("standing by: {label:?} leads the cluster {name:?}");
                     }
                 }
-                Err(refusal @ Fault::Refused(_)) => return Err(self.error(refusal)),
+                Err(fault @ (Fault::Refused(_) | Fault::Lost(_))) => return Err(self.error(fault)),
                 Err(fault) if Instant::now() >= next_warning => {
                     tracing::warn!("{}; still trying", self.error(fault));
                     next_warning = Instant::now() + WARNING_INTERVAL;
@@ -110,23 +131,27 @@ impl Store for Candidate {
         };
         match leader.await {
             Ok(leader) => Ok(leader.is_some_and(|leader| leader.is_same_key(won))),
-            Err(Fault::NoLease) => Ok(false),
+            Err(Fault::NoLease | Fault::Lost(_)) => Ok(false),
             Err(fault) => Err(self.error(fault)),
         }
     }
 
     async fn load(&self, key: &str) -> Result<Option<Vec<u8>>> {
-        let entry = self.cluster.kv.get(&self.record_key(key)).await;
-        let entry = entry.map_err(|fault| self.error(fault))?;
-        Ok(entry.map(|entry| entry.value))
+        self.read(key).await.map_err(|fault| self.error(fault))
     }
 
     async fn compare_and_set(&self, key: &str, current: Option<&[u8]>, new: &[u8]) -> Result<bool> {
-        let (kv, key) = (&self.cluster.kv, self.record_key(key));
+        let (Settings { kv, name, .. }, record) = (&*self.cluster, self.record_key(key));
         let fence = (&*self.leader_key, self.won()?);
-        let written = kv.compare_and_set(fence, &key, current, new).await;
+        let deposed = || Fault::Refused("this owner no longer leads".into());
+        let written = kv.compare_and_set(fence, &record, current, new).await;
+        let written = written.and_then(|written| written.ok_or_else(deposed));
         let written = written.map_err(|fault| self.error(fault))?;
-        written.ok_or_else(|| self.error("this owner no longer leads"))
+        if written && key == OWNER_RECORD && current.is_none() {
+            self.cluster.has_had_owner.store(true, Relaxed);
+            tracing::info!("made a new cluster {name:?} in etcd");
+        }
+        Ok(written)
     }
 
     async fn resign(&self) -> Result<()> {

@@ -1,6 +1,7 @@
 //! The settings that the owners of one cluster have in common.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 use std::{fmt, process};
 
@@ -22,6 +23,8 @@ pub(crate) struct Settings {
     pub name: String,
     pub label: String,
     pub validity: Duration,
+    /// Whether etcd has been seen to have the record of an owner, which is never deleted.
+    pub has_had_owner: AtomicBool,
 }
 
 impl Cluster {
@@ -45,8 +48,9 @@ impl Cluster {
 
     /// The store for one life of an owner.
     ///
-    /// Take each life's from the same `Cluster`. It remembers how far etcd had come, and refuses an
-    /// etcd that has lost data since.
+    /// Take each life's from the same `Cluster`. It remembers what etcd has shown, and once that is
+    /// lost or deleted every life fails as [`InvalidData`](ErrorKind::InvalidData). Do not start
+    /// again after that: a new process cannot tell, and would repeat ids.
     pub fn candidate(&self) -> Candidate {
         Candidate::new(self.0.clone())
     }
@@ -133,6 +137,7 @@ impl ClusterBuilder {
             name,
             label: self.label,
             validity: self.validity,
+            has_had_owner: AtomicBool::new(false),
         })
     }
 }

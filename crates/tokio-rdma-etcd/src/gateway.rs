@@ -34,6 +34,8 @@ pub enum Fault {
     Unavailable(String),
     /// It will fail until someone changes a setting.
     Refused(String),
+    /// etcd no longer has what it has shown, so going on could repeat ids.
+    Lost(String),
     /// etcd wants a token, or a newer one.
     SignedOut(String),
     /// The user lacks a right. Without a token, that can be the user of the client certificate.
@@ -47,6 +49,7 @@ impl fmt::Display for Fault {
         f.write_str(match self {
             Self::Unavailable(cause)
             | Self::Refused(cause)
+            | Self::Lost(cause)
             | Self::SignedOut(cause)
             | Self::Denied(cause) => cause,
             Self::NoLease => "the lease has ended",

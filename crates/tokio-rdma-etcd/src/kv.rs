@@ -37,6 +37,8 @@ pub struct Kv {
     cluster_id: OnceLock<u64>,
     /// The highest in any answer to a transaction.
     revision: AtomicU64,
+    /// The first sign that data was lost. Every later transaction fails with it.
+    loss: OnceLock<String>,
 }
 
 /// Whether a transaction may go to several members at once.
@@ -51,6 +53,7 @@ impl Kv {
             gateway,
             cluster_id: OnceLock::new(),
             revision: AtomicU64::new(0),
+            loss: OnceLock::new(),
         }
     }
 
@@ -129,8 +132,22 @@ impl Kv {
         }
     }
 
+    /// Refuses this etcd from now on, because of `sign`.
+    pub fn lose(&self, sign: &str) -> Fault {
+        let cause = self.loss.get_or_init(|| {
+            format!(
+                "{sign}. Going on could repeat ids and tokens: stop every owner, and start them \
+                 above any that were given out"
+            )
+        });
+        Fault::Lost(cause.clone())
+    }
+
     /// Runs a transaction, and refuses the answer unless it continues the history of the others.
     async fn transact(&self, txn: Value, repeat: Repeat) -> Result<Value, Fault> {
+        if let Some(cause) = self.loss.get() {
+            return Err(Fault::Lost(cause.clone()));
+        }
         let before = self.revision.load(Relaxed);
         let answer = match repeat {
             Repeat::Harmless => self.gateway.call_any("kv/txn", &txn).await?,
@@ -139,16 +156,15 @@ impl Kv {
         let cluster_id = number(&answer["header"]["cluster_id"])?;
         let first_id = *self.cluster_id.get_or_init(|| cluster_id);
         if cluster_id != first_id {
-            return Err(Fault::Refused(format!(
-                "the answers come from two different etcds, {first_id:x} and {cluster_id:x}, which \
-                 could each have a leader: list the members of one"
+            return Err(self.lose(&format!(
+                "the answers come from two different etcds, {first_id:x} and {cluster_id:x}, so \
+                 either it was replaced or the URLs are not all of one"
             )));
         }
         let revision = number(&answer["header"]["revision"])?;
         if revision < before {
-            return Err(Fault::Refused(format!(
-                "etcd has lost data: its revision has gone back from {before} to {revision}. Going \
-                 on would repeat ids and tokens: start them above any that were given out"
+            return Err(self.lose(&format!(
+                "etcd has lost data: its revision has gone back from {before} to {revision}"
             )));
         }
         self.revision.fetch_max(revision, Relaxed);

@@ -169,6 +169,23 @@ async fn an_outage_is_ridden_out_and_a_loss_of_data_is_refused() {
 
 #[tokio::test]
 #[ignore = "needs etcd"]
+async fn records_that_were_deleted_are_not_taken_for_a_new_cluster() {
+    let etcd = Etcd::start();
+    let [writer, reader] = [(); 2].map(|()| ids(etcd.url()).build().unwrap());
+    let leader = lead(&writer).await.unwrap();
+    assert!(leader.compare_and_set("owner", None, b"1").await.unwrap());
+    assert!(reader.candidate().load("owner").await.unwrap().is_some());
+    etcd.delete_every_key();
+    assert!(!leader.confirm().await.unwrap());
+    for cluster in [writer, reader] {
+        let error = lead(&cluster).await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::InvalidData);
+        assert_says(error, "have been deleted");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs etcd"]
 async fn a_list_that_spans_two_etcds_is_refused() {
     let (mut one, other) = (Etcd::start(), Etcd::start());
     let cluster = Cluster::builder([one.url(), other.url()], "ids");

@@ -34,24 +34,24 @@ impl Owner {
 
     /// Waits for the lock. The wait for a durable one goes on under the owner's next life.
     pub async fn lock(&self, lock: &Mutex) -> Result<MutexGuard, Error> {
+        let is_connected = |status: &Status| matches!(status, Status::Connected(_));
         loop {
-            tokio::select! {
+            let connection = self.client.connection();
+            let error = tokio::select! {
                 biased;
                 granted = lock.lock() => match granted {
-                    Err(error) if lock.is_durable() && self.returns_after(&error).await => {}
-                    granted => return granted,
+                    Ok(guard) => return Ok(guard),
+                    Err(error) => error,
                 },
-                gone = self.gone(), if !lock.is_durable() => return Err(gone),
+                gone = self.gone(), if !lock.is_durable() => gone,
+            };
+            let is_outage = error.kind() == ErrorKind::TimedOut && connection.is_closed();
+            let mut status = self.client.status();
+            let returned = timeout(fabric::OUTAGE, status.wait_for(is_connected));
+            if !(lock.is_durable() && is_outage && matches!(returned.await, Ok(Ok(_)))) {
+                return Err(error);
             }
         }
-    }
-
-    /// After `error`, waits for an owner to serve again, and says whether one does.
-    async fn returns_after(&self, error: &Error) -> bool {
-        let mut status = self.client.status();
-        let is_connected = |status: &Status| matches!(status, Status::Connected(_));
-        let returned = timeout(fabric::OUTAGE, status.wait_for(is_connected));
-        error.kind() == ErrorKind::TimedOut && matches!(returned.await, Ok(Ok(_)))
     }
 
     /// Waits until the owner's host says that its program has ended. No lease outlasts that.

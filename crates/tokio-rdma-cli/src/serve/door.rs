@@ -6,6 +6,8 @@ use tokio_rdma::{Endpoint, Error, ErrorKind, Request};
 use crate::bench::scratch;
 use crate::{output, secret};
 
+const SECRET_NEEDED: &[u8] = b"this owner asks for a secret";
+
 #[derive(Clone)]
 pub enum Door {
     Open(Endpoint, Directory),
@@ -23,20 +25,17 @@ impl Door {
         }))
     }
 
+    /// It says nothing of peers that are turned away. The library does, too seldom to flood the log.
     pub async fn attend(self, request: Request) {
         let peer = request.peer_addr();
         let served = match (self, scratch::is_asked_for(&request)) {
             (Self::Open(_, directory), false) => directory.serve_one(request).await,
             (Self::Open(endpoint, _), true) => scratch::serve(&endpoint, request).await,
-            (Self::Gated(gate), false) => gate.serve_one(request).await,
-            (Self::Gated(_), true) => request.reject(b"this owner asks for a secret").await,
+            (Self::Gated(gate), false) => return drop(gate.serve_one(request).await),
+            (Self::Gated(_), true) => return drop(request.reject(SECRET_NEEDED).await),
         };
-        // The library says why it turns clients away, and not so often as to flood the log.
         if let Err(error) = served
-            && !matches!(
-                error.kind(),
-                ErrorKind::InvalidData | ErrorKind::NotAdmitted | ErrorKind::Rejected
-            )
+            && !matches!(error.kind(), ErrorKind::InvalidData | ErrorKind::Rejected)
         {
             output::note(format_args!("client {peer}: {error}"));
         }

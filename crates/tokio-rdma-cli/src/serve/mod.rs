@@ -95,7 +95,7 @@ impl Owner {
                     output::note("standing by again");
                     self.directory = None;
                 }
-                End::Library(error) => return Failure::new(error),
+                End::Library(error) => return self.store.explain(error),
                 End::Command(failure) => return failure,
             }
         }

@@ -4,12 +4,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use tokio_rdma::Endpoint;
 use tokio_rdma::names::Directory;
+use tokio_rdma::{Endpoint, Error, ErrorKind};
 use tokio_rdma_etcd::Cluster;
 use tokio_rdma_folder::Folder;
 
-use crate::exit::{Context, Failure};
+use crate::exit::{Context, Failure, Status};
 use crate::{parse, secret};
 
 #[derive(Debug, clap::Args)]
@@ -101,6 +101,20 @@ impl Store {
             }
             Self::Etcd(cluster) => Directory::with_store(endpoint, cluster.candidate()).await,
         }
+    }
+
+    /// A lost store has a status of its own, since a new process would take it for a new one.
+    pub fn explain(&self, error: Error) -> Failure {
+        let message = match (self, error.kind()) {
+            (Self::Etcd(_), ErrorKind::InvalidData) => error.to_string(),
+            (Self::Folder(path, _), ErrorKind::LeaseLost) => format!(
+                "the store in {} has been moved or deleted. A new one would repeat ids and tokens: \
+                 put it back, or start them above any that were given out",
+                path.display()
+            ),
+            _ => return Failure::new(error),
+        };
+        Failure::new(message).with_status(Status::STORE_LOST)
     }
 }
 

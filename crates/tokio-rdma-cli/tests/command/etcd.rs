@@ -40,7 +40,7 @@ fn a_standby_takes_over_after_a_kill_and_after_a_stop() {
 
 #[test]
 #[ignore = "needs etcd"]
-fn a_leader_that_is_deposed_stands_by_and_leads_again_on_its_port() {
+fn a_deposed_leader_leads_again_on_its_port_unless_the_records_are_gone() {
     let etcd = Etcd::start();
     let args = format!("--etcd {} --cluster ids --sequence ids", etcd.url());
     let (mut server, addr) = serve(&args);
@@ -54,7 +54,11 @@ fn a_leader_that_is_deposed_stands_by_and_leads_again_on_its_port() {
     // A standby finds its own mistakes at once, and not when it is needed.
     let same_port = run(&format!("serve --listen {addr} {args}"));
     assert_exit(&same_port, 1, "cannot listen");
-    assert_exit(&server.terminate(), 0, "lost the lead");
+
+    etcd.delete_every_key();
+    let ended = server.wait();
+    assert_exit(&ended, 6, "have been deleted");
+    assert!(ended.lines.is_empty(), "{ended:?}");
 }
 
 #[test]

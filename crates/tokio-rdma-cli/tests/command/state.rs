@@ -73,6 +73,14 @@ fn a_store_that_cannot_be_used_is_refused_with_its_path() {
     assert!(refused(OBJECTS, "damaged").contains(path));
 }
 
+#[test]
+fn a_folder_that_is_deleted_under_its_owner_ends_it_with_status_6() {
+    let (dir, state) = state();
+    let (server, _) = serve(&format!("{state} {OBJECTS}"));
+    dir.close().unwrap();
+    assert_exit(&server.wait(), 6, "would repeat ids");
+}
+
 /// Never change that folder: stores like it have to open in every later release.
 #[test]
 fn a_saved_store_of_version_1_opens() {
