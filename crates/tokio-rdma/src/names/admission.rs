@@ -2,6 +2,7 @@
 //! are in `docs/wire-names.md`.
 
 use std::fmt;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use super::secret::{Proof, Secret};
@@ -35,6 +36,8 @@ pub(super) struct Application {
     nonce: Nonce,
     /// All zeros if the client has no secret.
     pub(super) proof: Proof,
+    /// The address that the client has connected to.
+    pub(super) dialed: SocketAddr,
     pub(super) credentials: Vec<u8>,
 }
 
@@ -55,7 +58,22 @@ pub(super) fn challenge(nonce: &Nonce) -> Vec<u8> {
 impl Application {
     pub(super) fn client_statement(&self, challenge: &Nonce) -> Vec<u8> {
         let label = b"RDMAGATE client";
-        [&label[..], challenge, &self.nonce, &self.credentials].concat()
+        [
+            &label[..],
+            challenge,
+            &self.nonce,
+            &self.dialed_bytes(),
+            &self.credentials,
+        ]
+        .concat()
+    }
+
+    fn dialed_bytes(&self) -> Vec<u8> {
+        let ip = match self.dialed.ip() {
+            IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+            IpAddr::V6(ip) => ip,
+        };
+        [&ip.octets()[..], &self.dialed.port().to_be_bytes()].concat()
     }
 
     pub(super) fn owner_statement(&self, challenge: &Nonce, pass: &Pass) -> Vec<u8> {
@@ -68,6 +86,7 @@ impl Application {
             &[0x08][..],
             &self.nonce,
             &self.proof,
+            &self.dialed_bytes(),
             &len,
             &self.credentials,
         ]
@@ -82,6 +101,10 @@ impl Application {
         Ok(Self {
             nonce: decoder.array()?,
             proof: decoder.array()?,
+            dialed: SocketAddr::new(
+                IpAddr::from(decoder.array::<16>()?).to_canonical(),
+                u16::from_be_bytes(decoder.array()?),
+            ),
             credentials: decoder.list(Decoder::u8)?,
         })
     }
@@ -129,6 +152,7 @@ impl Identity {
         let mut application = Application {
             nonce: random_id()?,
             proof: Proof::default(),
+            dialed: connection.peer_addr(),
             credentials: self.credentials.clone().unwrap_or_default(),
         };
         if let Some(secret) = &self.secret {
@@ -185,9 +209,17 @@ mod tests {
         let application = Application {
             nonce: [1; 32],
             proof: [2; 32],
+            dialed: ([10, 0, 0, 1], 258).into(),
             credentials: b"me".into(),
         };
-        let bytes = [&[8][..], &[1; 32], &[2; 32], b"\0\x02me"].concat();
+        let bytes = [
+            &[8][..],
+            &[1; 32],
+            &[2; 32],
+            &[0; 10],
+            b"\xff\xff\x0a\0\0\x01\x01\x02\0\x02me",
+        ]
+        .concat();
         assert_eq!(application.encode(), bytes);
         let grown = Application::decode(&[&bytes[..], b"later"].concat());
         assert_eq!(grown.unwrap(), application);
@@ -214,13 +246,14 @@ mod tests {
         let application = Application {
             nonce: [1; 32],
             proof: Proof::default(),
+            dialed: ([10, 0, 0, 1], 258).into(),
             credentials: b"me".into(),
         };
         let secret = Secret::new("sesame").unwrap();
         let prove = |statement: Vec<u8>| secret.prove(&statement).map(|byte| format!("{byte:02x}"));
         assert_eq!(
             prove(application.client_statement(&[2; 32])).concat(),
-            "a21dba6fccf311ee91e51038f0b2ba3a189a8f18095869d383ae54e409a6973b"
+            "0a7ec9458f5ed4afd986e4efb65f6731442d2734f63172b38db26e69aa273ae7"
         );
         assert_eq!(
             prove(application.owner_statement(&[2; 32], &[3; 16])).concat(),

@@ -15,6 +15,8 @@ use crate::api::options::Options;
 use crate::base::error::{Error, ErrorKind, Result};
 
 pub(super) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
+/// The default for an owner with a store, which has to outlast a failover.
+const FAILOVER_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Makes a [`Client`] with other settings than the defaults.
 ///
@@ -33,7 +35,7 @@ pub struct ClientBuilder {
     endpoint: Endpoint,
     options: Options,
     reconnect: bool,
-    timeout: Duration,
+    timeout: Option<Duration>,
     wait_for_owner: Duration,
     pauses: Pauses,
     identity: Identity,
@@ -45,7 +47,7 @@ impl ClientBuilder {
             endpoint: endpoint.clone(),
             options: endpoint.options(),
             reconnect: false,
-            timeout: DEFAULT_TIMEOUT,
+            timeout: None,
             wait_for_owner: Duration::ZERO,
             pauses: Pauses::new(Duration::from_millis(20), Duration::from_secs(2)),
             identity: Identity::default(),
@@ -64,10 +66,12 @@ impl ClientBuilder {
     }
 
     /// How long opening and listing wait for an owner that answers nothing, and how long any call
-    /// waits for a new connection or for the owner's store. The default is 10 s.
+    /// waits for a new connection or for the owner's store. The default is 10 s, and 30 s if the first
+    /// owner has a store, so that calls outlast a failover.
     ///
     /// The time that a request spends behind others of the same client does not count.
     pub fn timeout(self, timeout: Duration) -> Self {
+        let timeout = Some(timeout);
         Self { timeout, ..self }
     }
 
@@ -149,7 +153,7 @@ impl ClientBuilder {
     fn check(&self) -> Result<()> {
         let Pauses { first, longest, .. } = self.pauses;
         let credentials = self.identity.credentials.as_ref().map_or(0, Vec::len);
-        if self.timeout.is_zero() {
+        if self.timeout == Some(Duration::ZERO) {
             let message = "`ClientBuilder::timeout` is 0, and must be more";
             Err(Error::invalid_input(message))
         } else if first.is_zero() || first > longest {
@@ -182,7 +186,9 @@ impl ClientBuilder {
         let target = |address| Target::new(address, pauses.clone());
         let mut targets: Vec<_> = owners.into_iter().map(target).collect();
         let greeting = first_greeting(&dialer, &mut targets, self.wait_for_owner).await?;
-        let session = Session::start(greeting, None, self.timeout, self.reconnect);
+        let default = (greeting.welcome.trust).map_or(DEFAULT_TIMEOUT, |_| FAILOVER_TIMEOUT);
+        let timeout = self.timeout.unwrap_or(default);
+        let session = Session::start(greeting, None, timeout, self.reconnect);
         Ok(Client::start(session, dialer, targets))
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use super::life::{LARGEST_RESERVE, Life, taken_over};
 use super::limit::{LAST_MARK, Reserved};
@@ -120,6 +120,11 @@ impl Claim {
             if let Some(other) = old.map(|old| old.kind).filter(|&other| other != kind) {
                 let message = format!("the store has a {other} of that name: choose another");
                 return Err(Error::new(ErrorKind::WrongKind, message));
+            }
+            // The store has lost the record of the life that wrote this one.
+            let is_foreign = old.is_some_and(|old| old.writer.0 != life.owner.incarnation);
+            if let Some(ends) = life.unrecorded_life_ends.filter(|_| is_foreign) {
+                sleep_until(ends).await;
             }
             // A counter that is published again after its withdrawal is a new one.
             old.take_if(|_| life.counters.lock().contains_key(name));

@@ -117,7 +117,8 @@ impl Directory {
     /// again only when the last handle has been dropped, or its connection has ended.
     ///
     /// A store keeps the object's record, so a sequence or a lock that is published again goes on
-    /// above all that it gave out.
+    /// above all that it gave out. Order and exclusion do not hold between the old object and the new
+    /// one until all clients have heard.
     ///
     /// # Cancel safety
     ///

@@ -90,13 +90,20 @@ impl Applicant {
         self.0.peer_addr
     }
 
+    /// The address that it says it has connected to. If that is not one of this owner's, the client
+    /// has come through a translation of addresses, or whoever listens there is relaying it.
+    pub fn dialed_addr(&self) -> SocketAddr {
+        self.0.application.dialed
+    }
+
     /// What it has given to [`ClientBuilder::credentials`](super::ClientBuilder::credentials), or
     /// nothing.
     pub fn credentials(&self) -> &[u8] {
         &self.0.application.credentials
     }
 
-    /// Whether it has proved that it has `secret`. The proof covers its credentials too.
+    /// Whether it has proved that it has `secret`. The proof covers its credentials and the address
+    /// that it has dialed.
     ///
     /// A client with a secret accepts its admission only if this has given true.
     pub fn knows(&self, secret: &Secret) -> bool {

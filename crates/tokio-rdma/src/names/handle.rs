@@ -100,6 +100,15 @@ impl Handle {
         (binding.stored).map_or(in_this_life, |stored| (stored.lineage, 0))
     }
 
+    /// Whether one life of the owner has published its name again, as the object of `other`.
+    pub(crate) fn is_republished_as(&self, other: &Self) -> bool {
+        let [own, others] = [self, other].map(|handle| {
+            let binding = handle.binding.lock();
+            (binding.owner.incarnation, binding.id)
+        });
+        own.0 == others.0 && own.1 != others.1
+    }
+
     /// The client that opened it, unless the owner did.
     pub(crate) fn client(&self) -> Option<&Client> {
         match &self.opener {

@@ -45,6 +45,8 @@ pub(crate) struct Life {
     pub(super) counters: Mutex<BTreeMap<String, bool>>,
     /// Whether a withdrawn object may have a holder, which its words no longer show.
     pub(super) has_unseen_holders: AtomicBool,
+    /// If it found no record of an earlier life: when one with the same validity would be over.
+    pub(super) unrecorded_life_ends: Option<Instant>,
     pub(super) failed_writes: Warning,
     /// Dropping it stops the confirming.
     confirming: Mutex<Option<Task<()>>>,
@@ -94,7 +96,7 @@ impl Life {
             period,
         };
         let confirming = runtime.spawn(confirmer.run(phase.clone(), words));
-        let life = Self {
+        let mut life = Self {
             store,
             owner,
             runtime,
@@ -104,6 +106,7 @@ impl Life {
             publications: Default::default(),
             counters: Mutex::default(),
             has_unseen_holders: AtomicBool::new(false),
+            unrecorded_life_ends: None,
             failed_writes: Warning::default(),
             confirming: Mutex::new(Some(confirming.abort_on_drop())),
         };
@@ -114,16 +117,17 @@ impl Life {
 
     /// Waits out the last life. Its record is replaced only then, so that it still binds the next
     /// life if this one ends meanwhile.
-    async fn succeed(&self, led_at: Instant) -> Result<()> {
+    async fn succeed(&mut self, led_at: Instant) -> Result<()> {
         let last = self.store.load(OWNER_KEY).await?;
         if let Some(last) = &last {
-            let trusted_for = OwnerRecord::decode(last)?.trusted_for;
-            // The sixteenth allows for clocks that run at different rates.
-            let wait = trusted_for + trusted_for / 16;
+            let wait = with_drift(OwnerRecord::decode(last)?.trusted_for);
             if !wait.is_zero() {
                 tracing::info!(?wait, "waiting until no client trusts the last owner");
                 sleep_until(led_at + wait).await;
             }
+        } else {
+            tracing::info!("the store is new: it has no record of an earlier owner");
+            self.unrecorded_life_ends = Some(led_at + with_drift(self.period));
         }
         let own = self.record(self.period);
         if !self.store.replace(OWNER_KEY, last.as_deref(), &own).await? {
@@ -175,7 +179,7 @@ impl Confirmer {
         let cause = taken_over();
         if phase.send_if_modified(|phase| phase.depose(&cause)) {
             tracing::warn!("{cause}");
-            words.close(cause).await;
+            words.close(cause.into_final()).await;
         }
     }
 
@@ -214,6 +218,11 @@ impl Confirmer {
         }
         Ok(leads)
     }
+}
+
+/// Adds a sixteenth, for clocks that run at different rates.
+fn with_drift(time: Duration) -> Duration {
+    time + time / 16
 }
 
 pub(super) fn taken_over() -> Error {

@@ -128,6 +128,11 @@ impl Object {
         })
     }
 
+    /// See [`Service::is_in_use`].
+    pub(super) fn is_in_use(&self) -> bool {
+        (self.contents.service.as_ref()).is_some_and(|service| service.is_in_use(self))
+    }
+
     pub(super) fn tell_holders(&self, notice: impl Fn() -> Notice) {
         for holder in self.holders.lock().values() {
             let _ = holder.send(notice());

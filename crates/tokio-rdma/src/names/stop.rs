@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use futures::future::{BoxFuture, Shared};
-use futures::{FutureExt, StreamExt, TryStreamExt, stream};
+use futures::future::{BoxFuture, Shared, ready};
+use futures::{FutureExt, StreamExt, stream};
 use tokio::time::timeout;
 
 use super::{Directory, Kind};
@@ -66,7 +66,8 @@ impl Directory {
     /// are cut off, as are clients of version 0.1.0. The owner's own handles end too.
     ///
     /// With a store, it then saves the counters and gives up the lead. Unless a lock is in use, the
-    /// next life serves at once.
+    /// next life serves at once. Each counter that cannot be saved is logged with its value. A
+    /// sequence goes on from its stored mark, and not from the value that this gives.
     ///
     /// Keep the future of [`serve`](Self::serve) until this has returned: dropping that cuts its
     /// clients off at once. All calls share one stop, and give the same result.
@@ -113,11 +114,18 @@ impl Directory {
         }
         phase.send_replace(Phase::Saving);
         sessions.closed().await;
-        let saved = self.save().await;
+        let mut saved = self.save().await;
+        if let Some(life) = &self.0.life {
+            let objects = self.0.table.lock().all();
+            let may_hold = saved.is_err() || objects.values().any(|it| it.is_in_use());
+            let ended = life.end(may_hold).await;
+            saved = saved.and_then(|values| ended.map(|()| values));
+        }
         phase.send_replace(Phase::Stopped);
         saved.map_err(|error| error.context("cannot stop in order"))
     }
 
+    /// Puts the words out of everybody's reach, and saves as many counters as it can.
     async fn save(&self) -> Result<BTreeMap<String, u64>> {
         // A publication that is under way ends first.
         if let Some(life) = &self.0.life {
@@ -126,10 +134,9 @@ impl Directory {
         self.0.words.close(stopped()).await;
         self.0.words.revoke().await?;
         let objects = self.0.table.lock().all();
-        let (mut values, mut may_hold, mut saves) = (BTreeMap::new(), false, Vec::new());
+        let (mut values, mut saves) = (BTreeMap::new(), Vec::new());
         for (name, object) in objects {
             let contents = &object.contents;
-            may_hold |= (contents.service.as_ref()).is_some_and(|it| it.is_in_use(&object));
             let (Kind::Counter | Kind::Sequence, Some(word)) =
                 (contents.kind, object.words().next())
             else {
@@ -138,16 +145,15 @@ impl Directory {
             let value = word.peek()?;
             if let (Kind::Counter, Some(claim)) = (contents.kind, contents.claim.clone()) {
                 let tried = format!("the counter {name:?} is not saved at its value of {value}");
-                saves
-                    .push(async move { (claim.save(value).await).map_err(|it| it.context(tried)) });
+                saves.push(async move {
+                    let saved = claim.save(value).await.map_err(|it| it.context(tried));
+                    saved.inspect_err(|error| tracing::warn!("{error}"))
+                });
             }
             values.insert(name, value);
         }
         let saves = stream::iter(saves).buffer_unordered(SAVES_AT_ONCE);
-        let mut saved: Result<()> = saves.try_collect().await;
-        if let Some(life) = &self.0.life {
-            saved = saved.and(life.end(may_hold).await);
-        }
+        let saved = saves.fold(Ok(()), |all, one| ready(all.and(one))).await;
         saved.map(|()| values)
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::Sequencer;
 use super::sequencer::{ID_LIMIT, IdSource};
-use crate::base::error::{Error, Result};
+use crate::base::error::{Error, Outcome, Result};
 use crate::names::claim::Blueprint;
 use crate::names::handle::Handle;
 use crate::names::{Client, Counter, Directory, Kind, WordAddress, WordRef};
@@ -56,7 +56,14 @@ impl Client {
 }
 
 async fn sequencer(handle: Arc<Handle>) -> Result<Sequencer> {
-    Sequencer::strict(Counter::new(&handle, WordAddress::default())?).await
+    let counter = Counter::new(&handle, WordAddress::default())?;
+    loop {
+        match Sequencer::strict(counter.clone()).await {
+            // It only loads the word, which is safe to repeat on the next connection.
+            Err(error) if error.outcome() == Outcome::Unknown && handle.reconnects() => {}
+            made => return made,
+        }
+    }
 }
 
 impl IdSource {

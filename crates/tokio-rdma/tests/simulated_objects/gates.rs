@@ -67,12 +67,15 @@ fn the_owners_code_picks_the_directory_or_refuses() {
         );
         blue.publish_counter("orders", 77).await?;
         let (host, red) = (world.network.host(), world.owner.directory.clone());
-        let ip = host.ip();
+        let ips = [host.ip(), world.host.ip()];
         let gate = Gate::new(endpoint, move |applicant: Applicant| {
             let (red, blue) = (red.clone(), blue.clone());
             async move {
                 sleep(ms(50)).await;
-                assert_eq!(applicant.peer_addr().ip(), ip);
+                assert_eq!(
+                    [applicant.peer_addr().ip(), applicant.dialed_addr().ip()],
+                    ips
+                );
                 match applicant.credentials() {
                     b"red" => Ok(red),
                     [b'b', ..] => Ok(blue),
@@ -138,7 +141,7 @@ fn a_pass_works_once_and_not_for_long() {
         let admit_all = move |_| std::future::ready(Ok(directory.clone()));
         let gate = serve(&world, Gate::new(&world.owner.endpoint, admit_all)).await?;
         let hello_with_pass = async || {
-            let application = [&[8][..], &[0; 66]].concat();
+            let application = [&[8][..], &[0; 84]].concat();
             let verdict = applicant(&world, gate).await?.ask(&application).await?;
             Result::<_>::Ok([HELLO, &[0; 28], &verdict[1..17]].concat())
         };

@@ -85,7 +85,7 @@ fn no_lock_is_granted_while_a_holder_trusts_the_last_life() {
             ErrorKind::Disconnected
         );
         let own = old.directory.open_sequence("ids").await;
-        assert_fails(own, ErrorKind::LeaseLost, &["lead"]);
+        assert!(!assert_fails(own, ErrorKind::LeaseLost, &["lead"]).is_retryable());
         Ok(())
     });
 }
@@ -101,6 +101,43 @@ fn a_life_that_dies_while_it_waits_does_not_shorten_the_wait() {
         assert!(timeout(ms(500), Life::begin(&host, brief())).await.is_err());
         Life::begin(&host, brief()).await?;
         assert!(began.elapsed() > VALIDITY + VALIDITY / 16);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_store_that_has_lost_only_the_owners_record_is_waited_for() {
+    simulate([0], async |world| {
+        let (storage, _old, _) = first_life(&world.network).await?;
+        let (partial, key) = (Storage::new(), "object/ledger");
+        let (from, to) = (storage.store(), partial.store());
+        to.lead().await?;
+        to.compare_and_set(key, None, &from.load(key).await?.unwrap())
+            .await?;
+        drop(to);
+        let began = Instant::now();
+        Life::begin(&world.network.host(), store_on(&partial)).await?;
+        assert!(began.elapsed() > VALIDITY + VALIDITY / 16);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_client_that_missed_a_withdrawal_can_open_the_new_lock() {
+    simulate([0], async |world| {
+        let (_, life, client) = first_life(&world.network).await?;
+        let old = client.open_lock("ledger").await?;
+        client.connection().close().await?;
+        life.directory.withdraw("ledger").await?;
+        life.directory.publish_lock("ledger").await?;
+        client
+            .open_lock("ledger")
+            .await?
+            .lock()
+            .await?
+            .unlock()
+            .await?;
+        assert_fails(old.lock().await, ErrorKind::Withdrawn, &[]);
         Ok(())
     });
 }

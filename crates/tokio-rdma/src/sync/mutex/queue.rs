@@ -263,7 +263,10 @@ impl OpenLocks {
     /// The queue that the lock of `handle` has already, if that still works, and else a new one.
     pub(super) fn join(&self, handle: &Arc<Handle>) -> Result<Arc<LocalQueue>> {
         let works = |queue: &Arc<LocalQueue>| {
-            queue.check().is_ok() && queue.handle().runtime.id() == handle.runtime.id()
+            let old = queue.handle();
+            queue.check().is_ok()
+                && old.runtime.id() == handle.runtime.id()
+                && !old.is_republished_as(handle)
         };
         let mut open = self.0.lock();
         if let Some(queue) = open
