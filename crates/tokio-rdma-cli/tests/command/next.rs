@@ -25,7 +25,7 @@ fn it_prints_as_many_ids_as_it_is_asked_for() {
 
 #[test]
 fn it_can_start_before_the_owner_and_rides_out_a_kill_and_a_stop() {
-    let (_dir, state) = state();
+    let (_dir, state) = brief_state();
     let args = format!("{state} --sequence ids");
     let (server, addr) = serve(&args);
     server.terminate().success();

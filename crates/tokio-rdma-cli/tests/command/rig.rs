@@ -77,11 +77,20 @@ pub fn serve_at(addr: SocketAddr, args: &str) -> Process {
     Process::serve(cli(&format!("serve --listen {addr} {args}"))).0
 }
 
-/// A folder, and the flag that keeps a store in it.
+/// A folder, and the flags that keep a store in it. No busy emulator outlasts its validity.
 pub fn state() -> (TempDir, String) {
+    state_valid_for("1m")
+}
+
+/// The same for a test that has to wait the validity out.
+pub fn brief_state() -> (TempDir, String) {
+    state_valid_for(if fabric() == Fabric::Soft { "3s" } else { "8s" })
+}
+
+fn state_valid_for(validity: &str) -> (TempDir, String) {
     let dir = tempfile::tempdir().unwrap();
-    let flag = format!("--state {}", dir.path().display());
-    (dir, flag)
+    let flags = format!("--state {} --validity {validity}", dir.path().display());
+    (dir, flags)
 }
 
 /// The one number that a form prints.

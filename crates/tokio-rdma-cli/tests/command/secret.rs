@@ -7,13 +7,11 @@ use test_support::Process;
 
 use crate::rig::*;
 
-/// Each form that connects, and its status when it is refused.
-const FORMS: [(&str, &str, i32); 8] = [
+/// Each form that connects in a way of its own, and its status when it is refused.
+const FORMS: [(&str, &str, i32); 6] = [
     ("ls", "", 1),
     ("next", "ids", 1),
     ("get", "a", 1),
-    ("add", "a 0", 1),
-    ("cas", "a 0 0", 1),
     ("lock", "job", 125),
     ("bench", "--tasks 1 --duration 10ms", 1),
     ("doctor", "", 1),
@@ -35,8 +33,8 @@ fn every_form_needs_the_secret_and_a_refusal_says_so() {
     ));
     for (form, args, refused) in FORMS {
         let command = if form == "lock" { "-- true" } else { "" };
-        let start = |flag| Process::spawn(cli(&format!("{form} {addr} {args} {flag} {command}")));
-        let [right, wrong, none] = [&*right, &wrong, ""].map(start).map(Process::wait);
+        let with = |flag| run(&format!("{form} {addr} {args} {flag} {command}"));
+        let [right, wrong, none] = [&*right, &wrong, ""].map(with);
         assert_exit(&right, 0, "");
         for ended in [wrong, none] {
             assert_exit(&ended, refused, "");

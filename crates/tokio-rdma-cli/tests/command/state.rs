@@ -11,7 +11,7 @@ const OBJECTS: &str = "--sequence ids=1000 --counter hits=5 --lock job";
 
 #[test]
 fn a_stop_keeps_a_counter_exactly_and_a_kill_is_owned_up_to() {
-    let (_dir, state) = state();
+    let (_dir, state) = brief_state();
     let start = || serve(&format!("{state} {OBJECTS}"));
     let (server, addr) = start();
     assert_eq!(number(&format!("add {addr} hits 10")), 5);
@@ -33,8 +33,8 @@ fn a_stop_keeps_a_counter_exactly_and_a_kill_is_owned_up_to() {
 
 #[test]
 fn a_lock_that_waits_rides_out_a_restart_and_the_holder_is_stopped() {
-    let (_dir, state) = state();
-    let args = format!("{state} --lock job --validity 5s");
+    let (_dir, state) = brief_state();
+    let args = format!("{state} --lock job");
     let (server, addr) = serve(&args);
     let lock = |script| {
         let mut lock = cli(&format!("lock {addr} job --lease 1h -- sh -c"));
@@ -75,7 +75,7 @@ fn a_store_that_cannot_be_used_is_refused_with_its_path() {
 
 #[test]
 fn a_folder_that_is_deleted_under_its_owner_ends_it_with_status_6() {
-    let (dir, state) = state();
+    let (dir, state) = brief_state();
     let (server, _) = serve(&format!("{state} {OBJECTS}"));
     dir.close().unwrap();
     assert_exit(&server.wait(), 6, "would repeat ids");
