@@ -18,44 +18,41 @@ use crate::memory::{Access, Exposure, RegisteredMemory};
 /// Clones are the same region. It is revoked in the background when the last clone is dropped and
 /// the last connection that it was offered on has closed.
 #[derive(Clone)]
-pub struct SharedRegion {
-    exposure: Arc<Exposure>,
-    loopback: Arc<Loopback>,
-}
+pub struct SharedRegion(Arc<Exposure>, Arc<Loopback>);
 
 #[expect(clippy::len_without_is_empty, reason = "a region is never empty")]
 impl SharedRegion {
     pub(crate) fn new(endpoint: &Endpoint, arena: Arc<RegisteredMemory>, access: Access) -> Self {
-        Self {
-            exposure: Arc::new(Exposure::new(arena, access)),
-            loopback: Arc::new(Loopback::new(endpoint)),
-        }
+        Self(
+            Arc::new(Exposure::new(arena, access)),
+            Arc::new(Loopback::new(endpoint)),
+        )
     }
 
     pub(crate) fn exposure(&self) -> &Arc<Exposure> {
-        &self.exposure
+        &self.0
     }
 
     /// The length in bytes.
     pub fn len(&self) -> usize {
-        self.exposure.len
+        self.exposure().len
     }
 
     /// What peers may do.
     pub fn access(&self) -> Access {
-        self.exposure.access
+        self.exposure().access
     }
 
     /// The word at `offset` as this CPU sees it, in host byte order.
     ///
     /// Operations that are under way may or may not be in it.
     pub fn load_u64(&self, offset: usize) -> Result<u64> {
-        self.exposure.load_u64(offset)
+        self.exposure().load_u64(offset)
     }
 
     /// Fills `out` from `offset` on. The copy is not one snapshot: peers may write meanwhile.
     pub fn read_slice(&self, offset: usize, out: &mut [u8]) -> Result<()> {
-        self.exposure.read_slice(offset, out)
+        self.exposure().read_slice(offset, out)
     }
 
     /// Copies `data` to `offset`. Peers may see any part of it before the rest.
@@ -63,7 +60,7 @@ impl SharedRegion {
     /// A region with atomic rights refuses this once it has been shared, because a store by the CPU
     /// can undo a device's atomic. Use [`atomic_u64`](Self::atomic_u64) from then on.
     pub fn write_slice(&self, offset: usize, data: &[u8]) -> Result<()> {
-        self.exposure.write_slice(offset, data)
+        self.exposure().write_slice(offset, data)
     }
 
     /// The owner's handle to the word at `offset`, with the methods that peers have.
@@ -90,8 +87,8 @@ impl SharedRegion {
     /// Dropping the future abandons the private connection, if it was being made and no other
     /// call waits for it.
     pub async fn atomic_u64(&self, offset: usize) -> Result<RemoteAtomicU64> {
-        self.exposure.check_atomic_word(offset)?;
-        let connected = self.loopback.connect(&self.exposure).await;
+        self.exposure().check_atomic_word(offset)?;
+        let connected = self.1.connect(self.exposure()).await;
         let connection = connected.map_err(|error| match error.kind() {
             ErrorKind::TimedOut => error.context(
                 "cannot connect the owner to its region, which needs a port that can reach itself \
@@ -111,7 +108,7 @@ impl SharedRegion {
     /// Once the future has been polled, the region cannot be shared again. If it is dropped then,
     /// peers may keep their access until another call returns or the region is dropped.
     pub async fn revoke(&self) -> Result<()> {
-        self.exposure.revoke().await
+        self.exposure().revoke().await
     }
 
     /// [Revokes](Self::revoke) the region and returns the value that
@@ -123,7 +120,7 @@ impl SharedRegion {
     ///
     /// Dropping the future is like dropping that of `revoke`, and may drop the value.
     pub async fn take_owner<T: Send + 'static>(&self) -> Result<T> {
-        self.exposure.take_owner().await
+        self.exposure().take_owner().await
     }
 }
 

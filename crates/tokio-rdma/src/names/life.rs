@@ -67,8 +67,7 @@ impl Directory {
         let runtime = endpoint.runtime()?;
         let words = WordStore::new(endpoint);
         let beginning = Life::begin(store, runtime.clone(), Arc::clone(&words));
-        let life = runtime.spawn(beginning).abort_on_drop().await?;
-        let life = life.map_err(|error| error.context("cannot make a directory"))?;
+        let life = runtime.spawn(beginning).abort_on_drop().await??;
         let (owner, phase) = (Arc::clone(&life.owner), life.phase.clone());
         Ok(Self::assemble(endpoint, words, owner, phase, Some(life)))
     }

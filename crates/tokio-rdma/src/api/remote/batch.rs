@@ -236,7 +236,7 @@ impl<'a> Batch<'a> {
     }
 }
 
-impl fmt::Debug for Batch<'_> {
+impl<'a> fmt::Debug for Batch<'a> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let verbs = self
             .steps
