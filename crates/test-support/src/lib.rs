@@ -7,6 +7,7 @@ mod deadline;
 #[cfg(feature = "device")]
 #[expect(missing_docs, reason = "most of it is named after what it calls")]
 pub mod device;
+mod etcd;
 mod examples;
 mod log;
 mod process;
@@ -14,6 +15,7 @@ mod settings;
 
 pub use allocator::{Counting, allocations, heap_bytes};
 pub use deadline::{DEADLINE, PATIENCE, within};
+pub use etcd::Etcd;
 pub use examples::{assert_each_once, example, priors};
 pub use log::Log;
 pub use process::{Ended, Process, command, exit_with_parent, rerun};

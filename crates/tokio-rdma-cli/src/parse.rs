@@ -20,9 +20,22 @@ pub fn addend(text: &str) -> Result<u64, String> {
     parsed.map_err(|rule| rule + ", or the negative of one")
 }
 
-/// `NAME` or `NAME=N`. The last `=` divides them.
+/// `NAME=N`, or `NAME` for 0.
 pub fn counter(text: &str) -> Result<(String, u64), String> {
-    let (name, value) = text.rsplit_once('=').unwrap_or((text, "0"));
+    named_word(text, "0")
+}
+
+/// `NAME=FIRST`, or `NAME` for 1.
+pub fn sequence(text: &str) -> Result<(String, u64), String> {
+    match named_word(text, "1")? {
+        (_, first) if first >= 1 << 63 => Err("the first id must be below 2^63".into()),
+        sequence => Ok(sequence),
+    }
+}
+
+/// The last `=` divides the name from the word.
+fn named_word(text: &str, default: &str) -> Result<(String, u64), String> {
+    let (name, value) = text.rsplit_once('=').unwrap_or((text, default));
     let value = word(value).map_err(|rule| format!("after the `=`, {rule}"))?;
     Ok((name.into(), value))
 }
@@ -43,6 +56,7 @@ pub fn timeout(text: &str) -> Result<Duration, String> {
     }
 }
 
-fn duration_or_zero(text: &str) -> Result<Duration, String> {
+/// Such as `10s`, `500ms` or `0`.
+pub fn duration_or_zero(text: &str) -> Result<Duration, String> {
     humantime::parse_duration(text).map_err(|error| format!("write it like 10s or 500ms: {error}"))
 }

@@ -11,12 +11,13 @@ use std::ffi::OsString;
 use std::pin::pin;
 use std::time::Duration;
 
-use tokio::time::{Instant, MissedTickBehavior, interval, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_rdma::sync::MutexGuard;
 use tokio_rdma::{ErrorKind, Fabric};
 
 use self::keeper::Keeper;
 use self::owner::Owner;
+use crate::address::Owners;
 use crate::exit::{Failure, Status};
 use crate::signals::{self, Signals};
 use crate::{output, parse};
@@ -29,16 +30,17 @@ Exit status: that of the command, or 128+N if signal N ended it, or
   124  The lease was lost          126  The command cannot be run
   125  The lock was not taken      127  The command was not found";
 
-/// How often in one lease the keeper is told that it still runs.
-const BEATS_PER_LEASE: u32 = 20;
+/// How often the keeper is told that the lease still runs, in the time that is left of it. For a
+/// durable lock that can be far less than the lease.
+const BEATS: u32 = 16;
 /// The least time for connecting and a first try, so that no `--timeout` is too short for a free lock.
 const FIRST_TRY: Duration = Duration::from_secs(3);
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = STATUSES)]
 pub struct Args {
-    /// The owner, as HOST:PORT
-    addr: String,
+    /// The owner, as HOST:PORT, or the owners of a cluster with commas between
+    addr: Owners,
     /// The lock
     name: String,
     /// How long others wait if this process dies, from 100ms to 1h. It is renewed while the command runs
@@ -114,11 +116,8 @@ async fn acquire<'a>(
     if guard.is_some() || left.is_zero() {
         return Ok((owner, guard.ok_or_else(busy)?));
     }
-    tokio::select! {
-        biased;
-        granted = timeout(left, lock.lock()) => Ok((owner, granted.map_err(|_| busy())??)),
-        gone = owner.gone() => Err(Failure::new(gone)),
-    }
+    let granted = timeout(left, owner.lock(&lock)).await;
+    Ok((owner, granted.map_err(|_| busy())??))
 }
 
 /// Runs the command, and releases the lock.
@@ -130,7 +129,7 @@ async fn run_holding(
 ) -> Result<Status, Failure> {
     let keeper = Keeper::start(&args.command, &guard, args.lease);
     let ended = match keeper {
-        Ok(keeper) => supervise(keeper, &guard, owner, args.lease, signals).await,
+        Ok(keeper) => supervise(keeper, &guard, owner, signals).await,
         Err(failure) => Err(failure.with_status(Status::NOT_RUN)),
     };
     let released = tokio::select! {
@@ -157,11 +156,8 @@ async fn supervise(
     mut keeper: Keeper,
     guard: &MutexGuard,
     owner: &Owner,
-    lease: Duration,
     signals: &mut Signals,
 ) -> Result<Status, Failure> {
-    let mut beats = interval(lease / BEATS_PER_LEASE);
-    beats.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let (mut lost, mut owner_gone) = (pin!(guard.lost()), pin!(owner.gone()));
     let why = loop {
         tokio::select! {
@@ -170,8 +166,9 @@ async fn supervise(
             gone = &mut owner_gone => break gone.context("the lease is lost"),
             () = keeper.ended() => return Ok(keeper.finish().await),
             signal = signals.next() => keeper.forward(signal),
-            _ = beats.tick() => keeper.reassure(guard),
+            () = sleep(guard.time_left() / BEATS) => {}
         }
+        keeper.reassure(guard);
     };
     keeper.stop_command().await;
     let message = format!("{why}; the command was stopped");

@@ -3,7 +3,7 @@
 use std::mem;
 use std::sync::{Arc, OnceLock};
 
-use metrics::{Key, Label, Level, Metadata, counter, with_recorder};
+use metrics::{Key, Label, Level, Metadata, with_recorder};
 
 use crate::base::mutex::Mutex;
 use crate::base::stats::Stats;
@@ -45,15 +45,6 @@ impl Exporter {
                 with_recorder(|recorder| recorder.register_counter(key, &METADATA))
                     .increment(*now - *before);
             }
-        }
-        for (kind, count) in now.errors() {
-            let known = before
-                .errors()
-                .find(|&(known, _)| known == kind)
-                .map_or(0, |(_, n)| n);
-            let (device, kind) = (Arc::clone(&self.device), format!("{kind:?}"));
-            counter!("tokio_rdma_errors_total", "device" => device, "kind" => kind)
-                .increment(count - known);
         }
     }
 }
