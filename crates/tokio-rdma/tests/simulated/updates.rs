@@ -154,6 +154,48 @@ fn a_closure_that_declines_is_given_a_value_that_the_word_has_had() {
 }
 
 #[test]
+fn a_closure_that_declines_never_ends_with_a_value_from_before_its_call() {
+    simulate(async |world| {
+        let pair = world.pair().await?;
+        let (word, owners) = (pair.word(), pair.region.atomic_u64(0).await?);
+        let _first = update(&word, 0).await;
+        let mut earlier = update(&word, 1).await;
+        settle().await;
+        // The earlier one's swap finds 5, and the news of that is slow.
+        owners.store(5).await?;
+        world.client.delay_next_reply(20 * MILLISECOND);
+        assert!(poll_once(&mut earlier).await.is_pending());
+        settle().await;
+        owners.store(9).await?;
+        let (earlier, later) = tokio::try_join!(biased; earlier, word.try_update(|_| None))?;
+        assert!(
+            earlier == Ok(9) && matches!(later, Err(9 | 10)),
+            "{later:?}"
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn adds_that_wait_for_an_update_go_on_when_it_is_dropped() {
+    simulate(async |world| {
+        let pair = world.pair().await?;
+        let word = pair.word();
+        let (other, _adders) = busy_neighbour(world, &pair).await?;
+        for patience in (10..50).step_by(4).map(|millis| millis * MILLISECOND) {
+            let add = async {
+                sleep(patience - MILLISECOND).await;
+                timeout(SECOND, word.fetch_add(1)).await
+            };
+            let (swapped, added) = tokio::join!(biased; timeout(patience, word.swap(0)), add);
+            assert!(swapped.is_err(), "the adds left a gap");
+            added.expect("the add is stranded")?;
+        }
+        other.client.close().await
+    });
+}
+
+#[test]
 fn a_lost_reply_leaves_the_whole_group_unknown() {
     simulate(async |world| {
         let pair = world.pair().await?;
