@@ -1,9 +1,9 @@
 //! The shared secret, and the proofs that each end has it.
 
 use std::fmt;
+use std::sync::Arc;
 
-use hmac::{Hmac, KeyInit, Mac};
-use sha2::Sha256;
+use hmac_sha256::HMAC;
 
 use crate::base::error::{Error, Result};
 
@@ -15,7 +15,7 @@ pub(super) type Proof = [u8; 32];
 ///
 /// Whoever sees one exchange can test guesses at leisure, so use at least 16 random bytes.
 #[derive(Clone)]
-pub struct Secret(Hmac<Sha256>);
+pub struct Secret(Arc<[u8]>);
 
 impl Secret {
     /// It fails if `bytes` is empty.
@@ -24,21 +24,17 @@ impl Secret {
             [] => Err(Error::invalid_input(
                 "the secret is empty: use at least 16 random bytes",
             )),
-            key => Ok(Self(
-                Hmac::new_from_slice(key).expect("HMAC takes a key of any length"),
-            )),
+            key => Ok(Self(key.into())),
         }
     }
 
     pub(super) fn prove(&self, statement: &[u8]) -> Proof {
-        let mac = self.0.clone().chain_update(statement);
-        mac.finalize().into_bytes().into()
+        HMAC::mac(statement, &self.0)
     }
 
     /// It takes the same time wherever `proof` is wrong.
     pub(super) fn verifies(&self, statement: &[u8], proof: &Proof) -> bool {
-        let mac = self.0.clone().chain_update(statement);
-        mac.verify_slice(proof).is_ok()
+        HMAC::verify(statement, &self.0, proof)
     }
 }
 

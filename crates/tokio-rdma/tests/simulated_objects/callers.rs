@@ -77,7 +77,11 @@ impl Handles {
         match method {
             0 => drop(counter.fetch_add(1).await?),
             1 => drop(counter.compare_exchange(3, 4).await?),
-            2 => drop(counter.fetch_update(|old| Some(old + 1)).await?),
+            2 => drop(
+                counter
+                    .fetch_update(|old| Some(old.wrapping_add(1)))
+                    .await?,
+            ),
             3 => drop(counter.swap(7).await?),
             4 => self.note_ids([ids.next_id().await?]),
             5 => self.note_ids(ids.next_range(4).await?),
