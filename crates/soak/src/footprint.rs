@@ -46,8 +46,8 @@ impl fmt::Display for Footprint {
     }
 }
 
-/// Compares the least of the last third of `samples` with the least of the middle one. The least,
-/// because a sample can catch a teardown that is still under way.
+/// Compares the median of the last third of `samples` with that of the middle one. A single sample
+/// can catch a teardown that is under way, or a pool that has just given its memory back.
 pub fn check_growth(samples: &[Footprint]) -> Result<()> {
     let third = samples.len() / 3;
     let (middle, last) = (
@@ -55,7 +55,11 @@ pub fn check_growth(samples: &[Footprint]) -> Result<()> {
         &samples[samples.len() - third..],
     );
     let check = |what: &str, slack: usize, of: fn(&Footprint) -> usize| {
-        let [before, after] = [middle, last].map(|part| part.iter().map(of).min().unwrap_or(0));
+        let [before, after] = [middle, last].map(|part| {
+            let mut values = Vec::from_iter(part.iter().map(of));
+            values.sort_unstable();
+            values[values.len() / 2]
+        });
         println!("{what}: {before} in the middle third of the run, {after} in the last");
         ensure!(after <= before + slack, "{what} grew by more than {slack}");
         Ok(())
