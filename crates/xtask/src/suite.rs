@@ -12,7 +12,7 @@ use crate::stage::Stage;
 
 /// Runs test binaries that are already built; `test` uses it, in the guest too
 ///
-/// Fails if a binary runs no test or, given test arguments, if all of them together run none.
+/// Fails if a binary runs no test or, given a filter, if all of them together run none.
 #[derive(Debug, clap::Args)]
 pub struct Args {
     /// The directory of a package and then one of its test binaries, for each binary
@@ -44,6 +44,7 @@ pub fn main(Args { suites, test_args }: Args) -> Result<()> {
     let (suites, []) = suites.as_chunks() else {
         bail!("each binary needs its package's directory before it");
     };
+    let has_filter = test_args.iter().any(|arg| !arg.starts_with("--skip="));
     let mut total = 0;
     let mut problems = Vec::new();
     for [package_dir, binary] in suites {
@@ -52,7 +53,7 @@ pub fn main(Args { suites, test_args }: Args) -> Result<()> {
         let mut command = Command::new(binary);
         command.args(&test_args).current_dir(package_dir);
         match count_passed(command.env("CARGO_MANIFEST_DIR", package_dir)) {
-            Ok(0) if test_args.is_empty() => problems.push(format!("{name} ran no test")),
+            Ok(0) if !has_filter => problems.push(format!("{name} ran no test")),
             Ok(passed) => total += passed,
             Err(error) => problems.push(format!("{name}: {error:#}")),
         }

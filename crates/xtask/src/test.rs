@@ -26,6 +26,14 @@ const MODEL_CARD_SUITE: &str = "concurrency";
 const IWARP_TESTS: &str = "--include-ignored iwarp::";
 /// For the C peers, and the programs of rdma-core that we talk to.
 const GUEST_SUITE_PACKAGES: &[&str] = &["gcc", "libc6-dev", "librdmacm-dev", "rdmacm-utils"];
+/// Tests of the command that start many processes, each of which takes an emulator seconds, to check
+/// what no device affects. The guest runs them only if a filter is given.
+const NOT_IN_THE_GUEST: &[&str] = &[
+    "next::every_form",
+    "next::it_prints",
+    "secret::every_form",
+    "state::",
+];
 /// The suites with tests that start an etcd, and what those need.
 const ETCD_SUITES: &[&str] = &["--test=cluster", "--test=command"];
 const ETCD_PACKAGES: &[&str] = &["etcd-server", "openssl"];
@@ -292,7 +300,11 @@ fn prepare_device_tests(
     if env::var_os("RXE_TIMEOUT").is_none() {
         guest.timeout_seconds = 3600;
     }
-    let (runner, what) = runner(&portable, &args.stack.describe());
+    let (mut runner, mut what) = runner(&portable, &args.stack.describe());
+    if args.test_args().is_empty() && names.contains(&"command") {
+        runner.args(NOT_IN_THE_GUEST.iter().map(|name| format!("--skip={name}")));
+        what += &format!(", without {}", NOT_IN_THE_GUEST.join(", "));
+    }
     process::heading(&format!("Starting {what}"));
     Ok(Some(GuestJob {
         guest,

@@ -13,14 +13,14 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout};
 use tokio_rdma::sync::MutexGuard;
-use tokio_rdma::{ErrorKind, Fabric};
+use tokio_rdma::{ErrorKind, Fabric, Options};
 
 use self::keeper::Keeper;
 use self::owner::Owner;
 use crate::address::Owners;
 use crate::exit::{Failure, Status};
 use crate::signals::{self, Signals};
-use crate::{output, parse};
+use crate::{fabric, output, parse};
 
 const STATUSES: &str = "\
 The command gets TOKIO_RDMA_FENCING_TOKEN, a number that rises with each grant. If the lease is lost,
@@ -88,8 +88,10 @@ async fn acquire<'a>(
     } else {
         args.timeout
     };
+    // Loading the libraries can be slow, and the owner is not to be blamed for that.
+    let endpoint = fabric::open(fabric, Options::new())?;
     let first_try = async {
-        let owner = &*connected.insert(Owner::connect(fabric, &args.addr).await?);
+        let owner = &*connected.insert(Owner::connect(endpoint, &args.addr).await?);
         let lock = owner.client.open_lock(name).await?.with_lease(args.lease)?;
         let guard = match limit {
             Some(_) => lock.try_lock().await?,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::{sleep, timeout};
 use tokio_rdma::names::{Client, Status};
 use tokio_rdma::sync::{Mutex, MutexGuard};
-use tokio_rdma::{Endpoint, Error, ErrorKind, Fabric, Options};
+use tokio_rdma::{Endpoint, Error, ErrorKind};
 
 use crate::address::Owners;
 use crate::exit::Failure;
@@ -23,8 +23,7 @@ pub struct Owner {
 }
 
 impl Owner {
-    pub async fn connect(fabric: Fabric, owners: &Owners) -> Result<Self, Failure> {
-        let endpoint = fabric::open(fabric, Options::new())?;
+    pub async fn connect(endpoint: Endpoint, owners: &Owners) -> Result<Self, Failure> {
         let client = fabric::client_builder(&endpoint)
             .reconnect(true)
             .connect_any(owners.of_peers(&endpoint)?)
