@@ -42,7 +42,7 @@ fn each_uses_the_others_counters_list_and_benchmark() {
     for (owner, client) in [(Released, Today), (Today, Released)] {
         let (server, addr) = owner.serve("--counter orders=41 --lock job");
         let run = |form, args| client.run(&format!("{form} {addr} {args}"));
-        assert_eq!(run("ls", "").success(), ["lock job", "counter orders"]);
+        assert_eq!(run("ls", "").success(), ["lock    job", "counter orders"]);
         assert_eq!(run("add", "orders 2").success(), ["41"]);
         assert_eq!(run("cas", "orders 43 7").success(), ["43"]);
         assert_exit(&run("cas", "orders 43 8"), 3, "");
