@@ -31,6 +31,8 @@ pub enum ErrorKind {
     AddrInUse,
     /// The address is not one of this host's, or its interface has no RDMA device.
     AddrNotAvailable,
+    /// The peer's host has refused the connection during the call, with no event to follow.
+    NotListening,
     /// An argument is wrong, or the object's state does not allow the call.
     InvalidInput,
     /// The device has gone.

@@ -4,8 +4,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::{fmt, io};
 
 use libc::{
-    EACCES, EADDRINUSE, EADDRNOTAVAIL, EAFNOSUPPORT, EAGAIN, EFAULT, EHOSTUNREACH, EINVAL, EIO,
-    EMFILE, ENETUNREACH, ENFILE, ENODEV, ENOMEM, ENOSPC, ENXIO, EOPNOTSUPP, EPERM,
+    EACCES, EADDRINUSE, EADDRNOTAVAIL, EAFNOSUPPORT, EAGAIN, ECONNREFUSED, EFAULT, EHOSTUNREACH,
+    EINVAL, EIO, EMFILE, ENETUNREACH, ENFILE, ENODEV, ENOMEM, ENOSPC, ENXIO, EOPNOTSUPP, EPERM,
 };
 use tokio_rdma_device::{Error, ErrorKind, QueueSizes};
 
@@ -104,6 +104,12 @@ impl Attempt {
                 AddrNotAvailable,
                 "no route leads there: see `ip route get` for it, and that `rdma link` shows the \
                  port as ACTIVE",
+            ),
+            // Soft-iWARP makes its TCP connection inside the call.
+            (Connect, ECONNREFUSED) => (
+                NotListening,
+                "nobody is listening on that port: check the address, and that the server runs on \
+                 the same fabric",
             ),
             (_, ENFILE) => (
                 Exhausted,
@@ -293,6 +299,7 @@ mod tests {
                 "both as IPv6",
             ),
             (Resolve(None, v4), ENETUNREACH, AddrNotAvailable, "ip route"),
+            (Connect, ECONNREFUSED, NotListening, "nobody is listening"),
             (Connect, ENODEV, DeviceRemoved, "rdma link"),
         ] {
             let error = attempt.failed(io::Error::from_raw_os_error(errno));

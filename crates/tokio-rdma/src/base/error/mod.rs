@@ -152,6 +152,7 @@ impl Error {
             dev::ErrorKind::Exhausted => ErrorKind::ResourceExhausted,
             dev::ErrorKind::AddrInUse => ErrorKind::AddrInUse,
             dev::ErrorKind::AddrNotAvailable => ErrorKind::AddrNotAvailable,
+            dev::ErrorKind::NotListening => ErrorKind::NotListening,
             dev::ErrorKind::InvalidInput => ErrorKind::InvalidInput,
             dev::ErrorKind::DeviceRemoved => ErrorKind::DeviceFailed,
             dev::ErrorKind::Other => ErrorKind::Other,
