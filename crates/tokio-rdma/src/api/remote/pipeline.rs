@@ -1,7 +1,6 @@
 //! Many independent operations in one call.
 
-use std::iter::Peekable;
-use std::{fmt, mem, vec};
+use std::{fmt, iter, mem};
 
 use futures::future::join;
 use futures::{StreamExt, stream};
@@ -160,10 +159,9 @@ impl<'a> Pipeline<'a> {
     pub async fn run(&mut self) -> Vec<Result<Output, BufferError>> {
         let (connection, len) = (self.connection, self.len());
         let (mut opcodes, unready) = (mem::take(&mut self.opcodes), mem::take(&mut self.unready));
-        let gaps: Vec<_> = unready.iter().map(|unready| unready.position).collect();
         let mut collector = Collector {
             results: Vec::with_capacity(len),
-            gaps: gaps.into_iter().peekable(),
+            gaps: unready.iter().rev().map(|it| it.position).collect(),
             unusual: Vec::new(),
         };
         let ready = connection.0.link.queue.execute_each(
@@ -219,8 +217,8 @@ impl Unready {
 /// Gathers results under the queue's lock, where it can do no more than note the unusual ones.
 struct Collector {
     results: Vec<Result<Output, BufferError>>,
-    /// The positions of the operations that run by themselves.
-    gaps: Peekable<vec::IntoIter<usize>>,
+    /// The positions of the operations that run by themselves, from the last to the first.
+    gaps: Vec<usize>,
     unusual: Vec<Ended>,
 }
 
@@ -232,7 +230,7 @@ fn placeholder() -> Result<Output, BufferError> {
 impl Collector {
     #[inline(always)]
     fn skip_gaps(&mut self) {
-        while self.gaps.next_if_eq(&self.results.len()).is_some() {
+        while self.gaps.pop_if(|gap| *gap == self.results.len()).is_some() {
             self.results.push(placeholder());
         }
     }
@@ -242,9 +240,12 @@ impl Sink for Collector {
     #[inline(always)]
     fn prior(&mut self, opcode: &Opcode, prior: u64) {
         self.skip_gaps();
-        self.results.push(Ok(match *opcode {
-            Opcode::CompareSwap { expected, .. } => Output::Exchanged(exchanged(prior, expected)),
-            _ => Output::Prior(prior),
+        // Unlike `push`, this makes room first, so the result is built in place and not copied.
+        self.results.extend(iter::once_with(|| match *opcode {
+            Opcode::CompareSwap { expected, .. } => {
+                Ok(Output::Exchanged(exchanged(prior, expected)))
+            }
+            _ => Ok(Output::Prior(prior)),
         }));
     }
 

@@ -22,7 +22,6 @@ pub(super) use self::lane::{Lane, LaneId};
 pub(crate) use self::pieces::PieceLimits;
 pub(super) use self::pieces::count_pieces;
 pub(super) use self::slots::{BatchRole, NIL, SlotId};
-pub(super) use self::wave::Wave;
 use super::cq::wr_id::{QueueId, WrId};
 
 /// The most operations that are posted or woken in one go, which bounds how long a poll takes.

@@ -3,7 +3,7 @@
 
 /// Counts the operations that are done and whose futures have not yet been polled.
 #[derive(Debug, Default)]
-pub(in crate::queue) struct Wave {
+pub(super) struct Wave {
     number: u64,
     size: u32,
     /// The size at the driver's last turn, or 0 if the wave has grown since.
@@ -13,12 +13,12 @@ pub(in crate::queue) struct Wave {
 impl Wave {
     /// The number that a member passes to [`leave`](Self::leave).
     #[inline]
-    pub(in crate::queue) fn number(&self) -> u64 {
+    pub(super) fn number(&self) -> u64 {
         self.number
     }
 
     #[inline]
-    pub(in crate::queue) fn grow(&mut self, members: usize) {
+    pub(super) fn grow(&mut self, members: usize) {
         if members > 0 {
             self.size += members as u32;
             self.size_last_turn = 0;
@@ -27,12 +27,12 @@ impl Wave {
 
     /// Notes that a member has run. One of a wave that was written off no longer counts.
     #[inline]
-    pub(in crate::queue) fn leave(&mut self, number: u64) {
+    pub(super) fn leave(&mut self, number: u64) {
         self.size -= u32::from(number == self.number);
     }
 
     #[inline]
-    pub(in crate::queue) fn has_passed(&self) -> bool {
+    pub(super) fn has_passed(&self) -> bool {
         self.size == 0
     }
 
@@ -40,7 +40,7 @@ impl Wave {
     ///
     /// It does so only while the wave shrinks. A member may never be polled again, so a wave that
     /// has stood still for a turn is written off.
-    pub(in crate::queue) fn should_delay_post(&mut self) -> bool {
+    pub(super) fn should_delay_post(&mut self) -> bool {
         if self.has_passed() {
             return false;
         }

@@ -1,7 +1,6 @@
 //! The task that sends a word's groups. It lives for as long as members keep coming.
 
 use std::future::poll_fn;
-use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::task::{Poll, Waker};
@@ -51,7 +50,8 @@ pub(super) struct SwapTask {
 }
 
 impl SwapTask {
-    /// A task for the caller to spawn, if the word has work and no task.
+    /// A task for the caller to spawn, if the word has none for the group that is forming.
+    #[inline]
     pub(super) fn start_if_needed(
         queue: &Arc<Queue>,
         table: &mut Table,
@@ -59,14 +59,15 @@ impl SwapTask {
         seed: u64,
     ) -> Option<Self> {
         let entry = &mut table.entries[key];
-        if !entry.word.has_work() {
+        if entry.has_task {
+            // Members on all threads come here, so the entry is written only if it changes.
+            if entry.awaiting.is_some() {
+                // It is a task of the library's, so waking it is safe under the lock.
+                entry.awaiting.take().into_iter().for_each(Waker::wake);
+            }
             return None;
         }
-        if mem::replace(&mut entry.has_task, true) {
-            // It is a task of the library's, so waking it is safe under the lock.
-            entry.awaiting.take().into_iter().for_each(Waker::wake);
-            return None;
-        }
+        entry.has_task = true;
         entry.users += 1;
         table.tasks += 1;
         Some(Self {

@@ -1,60 +1,61 @@
 //! The updates of one word that are under way on a connection, as a state machine without I/O.
 
 use std::mem;
+use std::sync::{Arc, OnceLock};
 use std::task::Waker;
-
-use slab::Slab;
 
 use crate::base::error::Outcome;
 use crate::queue::Deferred;
-use crate::queue::send::Wave;
 
-/// An index into a word's members.
-pub(super) type MemberId = usize;
+/// How often other threads may overtake a member's closure before it reserves its place.
+const RACES: u32 = 3;
 
+/// What has become of a group.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Verdict {
+    Ended(Result<(), Outcome>),
+    /// Its members have to run their closures again. `seen` is a value that the word has had since
+    /// they began.
+    Restart {
+        seen: Option<u64>,
+    },
+}
+
+/// All members of a group read this, with no lock. Its count of references shows how many have yet to.
+type SharedVerdict = Arc<OnceLock<Verdict>>;
+
+/// A member's place in a group.
 #[derive(Debug)]
-struct Member {
-    stage: Stage,
-    waker: Option<Waker>,
+pub(super) struct Place {
+    verdict: SharedVerdict,
+    index: usize,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Stage {
-    /// It has to run its closure.
-    Computing,
-    /// It waits to learn the word's value.
-    Uninformed,
-    /// Its change is part of the group that is forming, or of the one that has been sent.
-    Forming,
-    Sent,
-    /// Its future has been dropped, after its group was sent.
-    Abandoned,
-    /// It has been woken as part of a wave, to run its closure again. `seen` is a value that the
-    /// word has had since the member began.
-    Restarted {
-        wave: u64,
-        seen: Option<u64>,
-    },
-    Ended {
-        wave: u64,
-        result: Result<(), Outcome>,
-    },
+impl Place {
+    #[inline]
+    pub(super) fn verdict(&self) -> Option<Verdict> {
+        self.verdict.get().copied()
+    }
 }
 
-/// What a member does next.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// A member that has no place yet. It must [join](WordUpdates::join) or
+/// [give up](WordUpdates::give_up).
+#[derive(Debug)]
+pub(super) struct Joiner {
+    tries: u32,
+    /// No other member can join before this one has.
+    has_reserved: bool,
+}
+
+/// What a joiner does next.
+#[derive(Debug)]
 pub(super) enum Next {
-    /// It runs its closure on `input`, and [joins](WordUpdates::join). If the closure would leave `seen`
-    /// as it is, the member can end with that value instead.
-    Compute {
-        input: u64,
-        seen: Option<u64>,
-    },
-    /// It will be woken.
-    Wait,
+    /// It runs its closure on this value, and asks again.
+    Compute(u64),
     /// Another member has reserved the next place, so this one must yield and ask again.
     Yield,
-    End(Result<(), Outcome>),
+    /// It has joined, and will be woken once its group has a verdict.
+    Wait(Place),
 }
 
 /// What the word's task does next.
@@ -80,226 +81,221 @@ struct Change {
     new: u64,
 }
 
+impl Change {
+    fn none_from(value: u64) -> Self {
+        Self {
+            expected: value,
+            new: value,
+        }
+    }
+}
+
 #[derive(Debug, Default)]
+#[repr(C)]
+struct Group {
+    /// By place. A member that has been dropped leaves a gap.
+    wakers: Vec<Option<Waker>>,
+    /// It is there once the group has a member.
+    verdict: Option<SharedVerdict>,
+}
+
+impl Group {
+    #[inline]
+    fn add(&mut self, waker: &Waker) -> Place {
+        self.wakers.push(Some(waker.clone()));
+        Place {
+            verdict: Arc::clone(self.verdict.get_or_insert_default()),
+            index: self.wakers.len() - 1,
+        }
+    }
+
+    fn has(&self, place: &Place) -> bool {
+        (self.verdict.as_ref()).is_some_and(|own| Arc::ptr_eq(own, &place.verdict))
+    }
+
+    /// Empties the group, and wakes its members to find `verdict`.
+    fn decide(&mut self, verdict: Verdict, woken: &mut Woken, deferred: &mut Deferred) {
+        let Some(shared) = self.verdict.take() else {
+            return;
+        };
+        shared.get_or_init(|| verdict);
+        for waker in self.wakers.drain(..).flatten() {
+            deferred.wake(waker);
+        }
+        woken.add(shared);
+    }
+}
+
+/// The groups that have been woken since the last post. Their members tend to update again, so the
+/// next post waits for them, as that of a lane does for its wave.
+#[derive(Debug, Default)]
+struct Woken {
+    groups: Vec<SharedVerdict>,
+    /// How many members were still to come at the task's last turn, or 0 if more have been woken.
+    at_last_turn: usize,
+}
+
+impl Woken {
+    fn add(&mut self, group: SharedVerdict) {
+        self.groups.retain(|group| Arc::strong_count(group) > 1);
+        self.groups.push(group);
+        self.at_last_turn = 0;
+    }
+
+    /// How many members have not yet read their verdict.
+    fn to_come(&self) -> usize {
+        let members = |group| Arc::strong_count(group) - 1;
+        self.groups.iter().map(members).sum()
+    }
+
+    /// A member may never be polled again, so the post waits only while they keep coming.
+    fn should_delay_post(&mut self) -> bool {
+        let to_come = self.to_come();
+        mem::replace(&mut self.at_last_turn, to_come) != to_come && to_come > 0
+    }
+}
+
+/// What joining writes comes first, so that it is one cache line that moves between the workers.
+#[derive(Debug, Default)]
+#[repr(C)]
 pub(super) struct WordUpdates {
-    members: Slab<Member>,
-    /// It is absent while the word's value is unknown, and then `forming` holds the uninformed.
+    /// It is absent while the word's value is unknown, and then `forming` only waits to learn that.
     change: Option<Change>,
-    /// The members of the next group, in order. It is built on the success of the sent one.
-    forming: Vec<MemberId>,
-    sent: Vec<MemberId>,
-    /// A member whose closure keeps being overtaken by those of other threads.
-    reserved_by: Option<MemberId>,
-    wave: Wave,
-    /// How many members have to run their closures, and whether the task has yet to wait for them.
-    members_to_come: usize,
+    joiners: u32,
+    is_reserved: bool,
+    /// The next group. It is built on the success of the sent one.
+    forming: Group,
+    sent: Group,
+    woken: Woken,
+    /// Members have been told to start again, and the task has yet to wait for them.
     should_await: bool,
 }
 
 impl WordUpdates {
-    pub(super) fn add_member(&mut self) -> MemberId {
-        self.members_to_come += 1;
-        self.members.insert(Member {
-            stage: Stage::Computing,
-            waker: None,
-        })
-    }
-
     /// Whether the task has a group to send, or a value to load.
+    #[inline]
     pub(super) fn has_work(&self) -> bool {
-        !self.forming.is_empty()
+        !self.forming.wakers.is_empty()
     }
 
     /// Takes `value` as the word's, unless a value is known or being loaded.
     pub(super) fn suggest(&mut self, value: u64) {
-        if self.change.is_none() && self.forming.is_empty() {
-            self.change = Some(Change {
-                expected: value,
-                new: value,
-            });
+        if self.change.is_none() && !self.has_work() {
+            self.change = Some(Change::none_from(value));
         }
     }
 
-    /// With `reserve`, no other member can join before this one has.
     #[inline]
-    pub(super) fn next(
+    pub(super) fn add_joiner(&mut self) -> Joiner {
+        self.joiners += 1;
+        Joiner {
+            tries: 0,
+            has_reserved: false,
+        }
+    }
+
+    /// Adds `joiner` to the next group, if its closure's latest input and output, `applied`, fit there.
+    #[inline]
+    pub(super) fn join(
         &mut self,
-        id: MemberId,
-        reserve: bool,
+        joiner: &mut Joiner,
+        applied: Option<(u64, u64)>,
         waker: &Waker,
-        deferred: &mut Deferred,
     ) -> Next {
-        let member = &mut self.members[id];
-        let seen = match member.stage {
-            Stage::Ended { result, .. } => return Next::End(result),
-            Stage::Restarted { .. } | Stage::Computing
-                if self.reserved_by.is_some_and(|by| by != id) =>
-            {
-                return Next::Yield;
-            }
-            Stage::Restarted { wave, seen } => {
-                self.wave.leave(wave);
-                member.stage = Stage::Computing;
-                seen
-            }
-            _ => None,
-        };
-        if member.stage == Stage::Computing {
-            if let Some(Change { new: input, .. }) = self.change {
-                self.reserved_by = reserve.then_some(id);
-                return Next::Compute { input, seen };
-            }
-            member.stage = Stage::Uninformed;
-            self.members_to_come -= 1;
-            self.forming.push(id);
+        if self.is_reserved && !joiner.has_reserved {
+            return Next::Yield;
         }
-        if !member
-            .waker
-            .as_ref()
-            .is_some_and(|known| known.will_wake(waker))
-        {
-            deferred.discard_waker(member.waker.replace(waker.clone()));
+        match (&mut self.change, applied) {
+            (None, _) => {}
+            (Some(change), Some((input, output))) if input == change.new => change.new = output,
+            (Some(change), _) => {
+                joiner.has_reserved = joiner.tries >= RACES;
+                joiner.tries = joiner.tries.saturating_add(1);
+                self.is_reserved = joiner.has_reserved;
+                return Next::Compute(change.new);
+            }
         }
-        Next::Wait
+        self.give_up(joiner);
+        Next::Wait(self.forming.add(waker))
     }
 
-    /// Adds a member's change to the group, unless the group's value is no longer its `input`.
     #[inline]
-    pub(super) fn join(&mut self, id: MemberId, input: u64, output: u64) {
-        self.reserved_by.take_if(|by| *by == id);
-        if let Some(change) = &mut self.change
-            && change.new == input
-            && self.reserved_by.is_none()
-        {
-            change.new = output;
-            self.members[id].stage = Stage::Forming;
-            self.members_to_come -= 1;
-            self.forming.push(id);
+    pub(super) fn give_up(&mut self, joiner: &Joiner) {
+        self.joiners -= 1;
+        self.is_reserved &= !joiner.has_reserved;
+    }
+
+    /// The waker of a member whose group has no verdict yet.
+    pub(super) fn waker_at(&mut self, place: &Place) -> &mut Option<Waker> {
+        match self.sent.has(place) {
+            true => &mut self.sent.wakers[place.index],
+            false => &mut self.forming.wakers[place.index],
         }
     }
 
-    /// Takes a member out. True if its group has been sent, and should be withdrawn if it still can.
-    #[inline]
-    pub(super) fn remove(&mut self, id: MemberId, deferred: &mut Deferred) -> bool {
-        self.reserved_by.take_if(|by| *by == id);
-        let member = &mut self.members[id];
-        if member.waker.is_some() {
-            deferred.discard_waker(member.waker.take());
+    /// Takes out a member whose group has no verdict yet. True if that group has been sent, and should
+    /// be withdrawn if it still can.
+    pub(super) fn remove(&mut self, place: &Place, deferred: &mut Deferred) -> bool {
+        deferred.discard_waker(self.waker_at(place).take());
+        let is_sent = self.sent.has(place);
+        // The changes after its own were computed from it.
+        if !is_sent && let Some(change) = self.change {
+            self.restart_forming(change.expected, deferred);
         }
-        let stage = mem::replace(&mut member.stage, Stage::Abandoned);
-        self.members_to_come -=
-            usize::from(matches!(stage, Stage::Computing | Stage::Restarted { .. }));
-        match stage {
-            Stage::Sent => return true,
-            // It stays in the list until the value comes, so that leaving takes no search.
-            Stage::Uninformed => {}
-            // The changes after its own were computed from it.
-            Stage::Forming => {
-                self.restart_forming(self.change.map(|change| change.expected), deferred)
-            }
-            Stage::Restarted { wave, .. } | Stage::Ended { wave, .. } => {
-                self.wave.leave(wave);
-                self.members.remove(id);
-            }
-            Stage::Computing | Stage::Abandoned => drop(self.members.remove(id)),
-        }
-        false
+        is_sent
     }
 
     /// Decides the task's next step. After a `Load` or a `Swap`, it must report what came of it.
     pub(super) fn step(&mut self) -> TaskStep {
-        debug_assert!(self.sent.is_empty());
-        if self.wave.should_delay_post() {
+        debug_assert!(self.sent.wakers.is_empty());
+        if self.woken.should_delay_post() {
             return TaskStep::Yield;
         }
-        let are_members_to_come = self.members_to_come > 0;
-        match &mut self.change {
-            _ if self.forming.is_empty() && are_members_to_come => {
-                match mem::take(&mut self.should_await) {
-                    true => TaskStep::Await,
-                    false => TaskStep::End,
-                }
+        if !self.has_work() {
+            let are_members_to_come = self.joiners > 0 || self.woken.to_come() > 0;
+            if mem::take(&mut self.should_await) && are_members_to_come {
+                return TaskStep::Await;
             }
             // The value would be stale by the time that the next member came.
-            _ if self.forming.is_empty() => {
-                self.change = None;
-                TaskStep::End
-            }
-            None => TaskStep::Load,
-            Some(change) => {
-                mem::swap(&mut self.sent, &mut self.forming);
-                self.sent
-                    .iter()
-                    .for_each(|&id| self.members[id].stage = Stage::Sent);
-                let expected = mem::replace(&mut change.expected, change.new);
-                TaskStep::Swap {
-                    expected,
-                    new: change.new,
-                }
-            }
+            self.change.take_if(|_| self.joiners == 0);
+            return TaskStep::End;
         }
+        self.woken.groups.clear();
+        self.should_await = false;
+        let Some(change) = &mut self.change else {
+            return TaskStep::Load;
+        };
+        mem::swap(&mut self.sent, &mut self.forming);
+        let Change { expected, new } = mem::replace(change, Change::none_from(change.new));
+        TaskStep::Swap { expected, new }
     }
 
     /// The sent group has taken effect.
     pub(super) fn commit(&mut self, deferred: &mut Deferred) {
-        let (wave, result) = (self.wave.number(), Ok(()));
-        self.wake_group(Group::Sent, Stage::Ended { wave, result }, deferred);
+        (self.sent).decide(Verdict::Ended(Ok(())), &mut self.woken, deferred);
     }
 
     /// Every member starts again from `value`. If the sent group missed, it `saw` that value.
     pub(super) fn restart(&mut self, value: u64, saw: bool, deferred: &mut Deferred) {
-        let (wave, seen) = (self.wave.number(), saw.then_some(value));
-        self.wake_group(Group::Sent, Stage::Restarted { wave, seen }, deferred);
-        self.restart_forming(Some(value), deferred);
+        let seen = saw.then_some(value);
+        (self.sent).decide(Verdict::Restart { seen }, &mut self.woken, deferred);
+        self.restart_forming(value, deferred);
     }
 
     /// These members may have begun after the word had `value`, so they have not seen it.
-    fn restart_forming(&mut self, value: Option<u64>, deferred: &mut Deferred) {
-        self.change = value.map(|value| Change {
-            expected: value,
-            new: value,
-        });
-        self.should_await = true;
-        let (wave, seen) = (self.wave.number(), None);
-        self.wake_group(Group::Forming, Stage::Restarted { wave, seen }, deferred);
+    fn restart_forming(&mut self, value: u64, deferred: &mut Deferred) {
+        (self.change, self.should_await) = (Some(Change::none_from(value)), true);
+        (self.forming).decide(Verdict::Restart { seen: None }, &mut self.woken, deferred);
     }
 
     /// Fails the sent group with `outcome`, and the forming one as not applied.
     pub(super) fn fail(&mut self, outcome: Outcome, deferred: &mut Deferred) {
         self.change = None;
         for (group, outcome) in [
-            (Group::Sent, outcome),
-            (Group::Forming, Outcome::NotApplied),
+            (&mut self.sent, outcome),
+            (&mut self.forming, Outcome::NotApplied),
         ] {
-            let (wave, result) = (self.wave.number(), Err(outcome));
-            self.wake_group(group, Stage::Ended { wave, result }, deferred);
+            group.decide(Verdict::Ended(Err(outcome)), &mut self.woken, deferred);
         }
     }
-
-    /// Empties `group`, and wakes its members to find `stage`.
-    fn wake_group(&mut self, group: Group, stage: Stage, deferred: &mut Deferred) {
-        let group = match group {
-            Group::Forming => &mut self.forming,
-            Group::Sent => &mut self.sent,
-        };
-        for id in group.drain(..) {
-            let member = &mut self.members[id];
-            if member.stage == Stage::Abandoned {
-                self.members.remove(id);
-                continue;
-            }
-            member.stage = stage;
-            self.members_to_come += usize::from(matches!(stage, Stage::Restarted { .. }));
-            self.wave.grow(1);
-            if let Some(waker) = member.waker.take() {
-                deferred.wake(waker);
-            }
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-enum Group {
-    Forming,
-    Sent,
 }
