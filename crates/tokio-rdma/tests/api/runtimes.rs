@@ -187,6 +187,22 @@ fn once_the_runtime_has_gone_waits_end_and_calls_fail_at_once() {
 }
 
 #[test]
+fn updates_that_wait_in_a_group_end_with_the_runtime() {
+    within(DEADLINE, || {
+        let doomed = current_thread();
+        let pair = doomed.block_on(pair()).unwrap();
+        let word = pair.word();
+        // The runtime stands still, so the group's task never runs. The first is in no group.
+        let updates = [1, 2, 3].map(|value| block_on(start(word.swap(value))));
+        drop(doomed);
+        for update in updates.into_iter().skip(1) {
+            let error = assert_fails(block_on(update), Closed, &["runtime", "shut down"]);
+            assert_eq!(error.outcome(), tokio_rdma::Outcome::NotApplied);
+        }
+    });
+}
+
+#[test]
 fn a_runtime_that_stands_still_holds_up_no_other() {
     within(DEADLINE, || {
         let (main, side) = (multi_thread(), current_thread());

@@ -178,21 +178,18 @@ fn the_workers_come_to_rest_once_nothing_is_pending() {
 }
 
 #[test]
-fn the_lanes_of_64_threads_shrink_to_20_kib_when_idle() {
+fn an_idle_connection_that_64_threads_have_used_shrinks_to_32_kib() {
     const CONNECTIONS: usize = 8;
     in_own_process(&[], || {
         run_on(multi_thread, async {
-            let clients = builder().shards(1).build()?;
+            let (clients, owner) = (builder().shards(1).build()?, builder().shards(1).build()?);
+            let (mut listener, region) = (listen(&owner).await?, owner.share(8, Access::ATOMIC)?);
             // The supervisor gives memory back on its ticks, which follow this timeout.
-            let asking = Options::new()
+            let options = Options::new()
                 .keep_alive(None)
                 .send_timeout(Duration::from_millis(80));
-            let mut pairs = Vec::new();
-            for _ in 0..=CONNECTIONS {
-                pairs.push(
-                    pair_on(&clients, 8, Access::ATOMIC, asking.clone(), Options::new()).await?,
-                );
-            }
+            let mut connect =
+                async || Pair::connect(&clients, &options, &mut listener, &options, &region).await;
             let use_from_64_threads = |pairs: &[Pair]| {
                 let add = || {
                     pairs
@@ -202,11 +199,18 @@ fn the_lanes_of_64_threads_shrink_to_20_kib_when_idle() {
                 (0..64).try_for_each(|_| thread::scope(|scope| scope.spawn(add).join().unwrap()))
             };
             // The first connection pays for the drivers, which all of a shard share.
-            use_from_64_threads(&pairs[..1])?;
+            let mut pairs = vec![connect().await?];
+            use_from_64_threads(&pairs)?;
             let before = test_support::heap_bytes();
+            for _ in 0..CONNECTIONS {
+                pairs.push(connect().await?);
+            }
+            let fresh = test_support::heap_bytes();
+            // Half of the growth so far is the owner's ends.
+            let without_clients = before.midpoint(fresh);
             use_from_64_threads(&pairs[1..])?;
-            until(|| test_support::heap_bytes() < before + CONNECTIONS * (20 << 10)).await;
-            assert!(test_support::heap_bytes() > before, "no lane was made");
+            until(|| test_support::heap_bytes() < without_clients + CONNECTIONS * (32 << 10)).await;
+            assert!(test_support::heap_bytes() > fresh, "no lane was made");
             Ok(())
         });
     });
