@@ -118,7 +118,8 @@ impl Validity {
 
     fn check(&self) -> bool {
         let number = self.checks.begun.fetch_add(1, SeqCst) + 1;
-        let holds = self.holds();
+        // This is the fast path, so it does not enter the runtime. Only paused clocks can differ.
+        let holds = Instant::now() < self.until();
         if holds {
             // If this overwrites a higher number, that costs only another reading.
             self.checks.passed.store(number, Relaxed);
