@@ -6,6 +6,7 @@ use std::process::ExitCode;
 use clap::Parser;
 use futures::TryStreamExt;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
 use tokio_rdma::{Access, Endpoint, Fabric, Listener, SharedRegion};
 
 /// Offers one 8-byte counter to every client.
@@ -53,24 +54,39 @@ async fn run(args: Args) -> Result<(), Box<dyn Error>> {
         .await?;
     println!("listening on {}", listener.local_addr());
 
+    let stop = watch::Sender::new(());
     tokio::select! {
-        result = serve(listener, &counter) => result?,
+        result = serve(listener, &counter, stop.subscribe()) => result?,
         _ = interrupt.recv() => {}
         _ = terminate.recv() => {}
     }
+    // The connections end first, so that clients see a disconnect and not a refused key.
+    stop.send_replace(());
+    stop.closed().await;
     // Once it is revoked no client can add, so the value is final.
     counter.revoke().await?;
     println!("counter = {}", counter.load_u64(0)?);
     Ok(())
 }
 
-async fn serve(mut listener: Listener, counter: &SharedRegion) -> tokio_rdma::Result<()> {
+async fn serve(
+    mut listener: Listener,
+    counter: &SharedRegion,
+    stop: watch::Receiver<()>,
+) -> tokio_rdma::Result<()> {
     while let Some(request) = listener.try_next().await? {
-        let accepting = request.accept().offer(counter);
+        let (accepting, mut stop) = (request.accept().offer(counter), stop.clone());
         // In a task of its own, one client's slow or failed handshake holds up no other.
         tokio::spawn(async move {
-            match accepting.await {
-                Ok(connection) => drop(connection.closed().await),
+            let accepted = tokio::select! {
+                accepted = accepting => accepted,
+                _ = stop.changed() => return,
+            };
+            match accepted {
+                Ok(connection) => tokio::select! {
+                    _ = connection.closed() => {}
+                    _ = stop.changed() => drop(connection.close().await),
+                },
                 Err(error) => eprintln!("{error}"),
             }
         });

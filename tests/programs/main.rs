@@ -120,15 +120,18 @@ fn a_killed_client_does_not_disturb_the_server() {
 }
 
 #[test]
-fn a_client_whose_server_is_killed_says_what_became_of_its_adds() {
-    let (server, addr) = server("");
-    let survivor = busy_client(addr);
-    drop(server);
-    let ended = survivor.wait();
-    assert_eq!(ended.lines, [""; 0]);
-    let error = ended.failure();
-    let outcomes = ["outcome unknown", "not applied"];
-    assert!(outcomes.iter().any(|said| error.contains(said)), "{error}");
+fn a_client_whose_server_ends_blames_no_key_and_says_what_became_of_its_adds() {
+    for signal in [libc::SIGKILL, libc::SIGTERM] {
+        let (server, addr) = server("");
+        let survivor = busy_client(addr);
+        server.signal(signal);
+        let ended = survivor.wait();
+        assert_eq!(ended.lines, [""; 0]);
+        let error = ended.failure();
+        let outcomes = ["outcome unknown", "not applied"];
+        assert!(outcomes.iter().any(|said| error.contains(said)), "{error}");
+        assert!(!error.contains("REM_ACCESS_ERR"), "{error}");
+    }
 }
 
 #[test]

@@ -43,7 +43,8 @@ impl Directory {
     /// Publishes `region`, with the rights that it has. See [cancel safety](Self#cancel-safety).
     ///
     /// Take it back with [`withdraw`](Self::withdraw). [`SharedRegion::revoke`] is for when no client
-    /// may touch it whatever the cost: one that tries then loses its connection.
+    /// may touch it whatever the cost: one that tries then loses its connection, as
+    /// [`Disconnected`](crate::ErrorKind::Disconnected).
     pub async fn publish_region(&self, name: &str, region: &SharedRegion) -> Result<()> {
         self.check_room(name)?;
         let contents = Contents {

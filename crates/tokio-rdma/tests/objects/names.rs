@@ -115,7 +115,13 @@ fn a_region_keeps_its_bounds_and_rights() {
             ErrorKind::RemoteFailure,
             &["revoked"],
         );
-        fixed.read_slice(0, &mut [0; 16]).await
+        fixed.read_slice(0, &mut [0; 16]).await?;
+
+        // To a device, this looks just as the end of the owner's process does.
+        let causes = ["process has ended", "revoked"];
+        let refused = region.read_slice(0, &mut [0]).await;
+        assert_fails(refused, ErrorKind::Disconnected, &causes);
+        Ok(())
     });
 }
 

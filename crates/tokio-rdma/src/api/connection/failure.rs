@@ -26,8 +26,9 @@ impl From<Error> for Failure {
 pub(crate) struct Hints {
     /// Why this end has closed it.
     closed_for: Option<Error>,
-    /// The peer revokes no key while it lives, so a refused key shows that it is going away. A
-    /// process that ends can lose its registrations before its queue pairs.
+    /// Every key came from the peer over this connection, so one that it refuses is no mistake of the
+    /// caller's: the peer has cut this end off. A process that ends can lose its registrations before
+    /// its queue pairs.
     pub(crate) keys_last: bool,
     /// Operations that its end cuts off may be tried again, and whoever does that counts the errors
     /// that callers get.
@@ -54,8 +55,8 @@ impl Connection {
             (ErrorKind::Closed, Some(reason)) if cause.is_orderly_end() => reason.clone(),
             (ErrorKind::RemoteAccess, _) if hints.keys_last => Error::new(
                 ErrorKind::Disconnected,
-                "the peer has let go of its memory, as it does when its process ends \
-                 [IBV_WC_REM_ACCESS_ERR]",
+                "the peer has let go of its memory: its process has ended, or it has revoked a \
+                 region that this end used [IBV_WC_REM_ACCESS_ERR]",
             ),
             _ => cause,
         }

@@ -303,10 +303,6 @@ impl SessionTask {
         if stored.map_or(needs_record, |_| !has_store) {
             return Err(malformed(&format!("its {kind} does not fit its store")));
         }
-        if kind == Kind::Region {
-            // `SharedRegion::revoke` can end its key.
-            self.connection.hint(|hints| hints.keys_last = false);
-        }
         if id == 0 || parts.len() != kind.parts().len() {
             let why = format!("it gives a {kind} the id {id} and {} parts", parts.len());
             return Err(malformed(&why));
