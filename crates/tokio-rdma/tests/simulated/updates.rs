@@ -75,6 +75,22 @@ fn a_parked_update_holds_up_no_other_at_any_of_its_steps() {
 }
 
 #[test]
+fn a_member_that_is_seldom_polled_ends_beside_a_parked_update() {
+    simulate(async |world| {
+        let pair = world.pair().await?;
+        let word = pair.word();
+        let (_parked, mut slow) = (update(&word, 100).await, update(&word, 1).await);
+        // By each poll, the word's task has stopped waiting for it.
+        sleep(SECOND).await;
+        assert!(poll_once(&mut slow).await.is_pending());
+        sleep(SECOND).await;
+        assert!(poll_once(&mut slow).await.is_ready());
+        assert_eq!(word.load().await?, 1);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_member_that_is_dropped_before_the_post_is_left_out_of_its_group() {
     // The group is still forming, or its swap waits behind a stalled SEND.
     for is_submitted in [false, true] {
@@ -193,6 +209,32 @@ fn adds_that_wait_for_an_update_go_on_when_it_is_dropped() {
         }
         other.client.close().await
     });
+}
+
+#[test]
+fn adds_that_wait_for_an_update_fail_with_the_connection_although_the_update_is_retried() {
+    for millis in (10..50).step_by(4) {
+        simulate(async move |world| {
+            let pair = world.pair().await?;
+            let word = pair.word();
+            let (_other, _adders) = busy_neighbour(world, &pair).await?;
+            let retry = async {
+                for _ in 0..100 {
+                    word.swap(0).await.unwrap_err();
+                }
+            };
+            let add_and_close = async {
+                sleep(millis * MILLISECOND).await;
+                let add = start(word.fetch_add(1)).await;
+                drop(start(pair.client.close()).await);
+                add.await
+            };
+            tokio::select! {
+                () = retry => panic!("the add is stranded"),
+                _ = add_and_close => Ok(()),
+            }
+        });
+    }
 }
 
 #[test]

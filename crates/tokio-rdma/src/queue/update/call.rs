@@ -93,18 +93,18 @@ impl<'a> Update<'a> {
     ) -> Poll<Updated> {
         let (queue, remote, applied) = (self.queue, self.remote, &mut self.applied);
         let input = match &mut self.stage {
-            Stage::Outside => return self.poll_enter(closure, cx),
+            Stage::Outside => return self.poll_enter(None, closure, cx),
             Stage::Joining { .. } => ready!(self.poll_join(queue.updates.lock(), cx)),
             Stage::Member(place) => match ready!(poll_verdict(queue, remote, place, cx)) {
                 Verdict::Ended(result) => return Poll::Ready(result.map(|()| applied.prior())),
-                Verdict::Restart { seen } => {
+                Verdict::Restart { value, was_seen } => {
                     // If the closure leaves a value that was just seen unchanged, the update is done,
                     // and need not wait for a swap.
                     let was_idle = applied.change().is_some_and(|(old, new)| old == new);
-                    if was_idle && seen.is_some_and(|seen| applied.apply(closure, seen).is_none()) {
+                    if was_idle && was_seen && applied.apply(closure, value).is_none() {
                         return Poll::Ready(Ok(applied.prior()));
                     }
-                    return self.poll_enter(closure, cx);
+                    return self.poll_enter(Some(value), closure, cx);
                 }
             },
             Stage::Alone { key, atomic, swap } => loop {
@@ -127,16 +127,18 @@ impl<'a> Update<'a> {
                 if seen == expected || applied.apply(closure, seen).is_none() {
                     return Poll::Ready(Ok(applied.prior()));
                 }
-                let (key, mut table) = (*key, queue.updates.lock());
-                table.entries[key].word.suggest(seen);
-                break ready!(self.start_joining(key, table, cx));
+                let key = *key;
+                break ready!(self.start_joining(key, Some(seen), queue.updates.lock(), cx));
             },
         };
         self.compute_and_join(input, closure, cx)
     }
 
+    /// A member that comes back brings the value that it was told, `known`, since the word's task may
+    /// have stopped waiting for it and forgotten that.
     fn poll_enter(
         &mut self,
+        known: Option<u64>,
         closure: &mut impl FnMut(u64) -> Option<u64>,
         cx: &mut Context<'_>,
     ) -> Poll<Updated> {
@@ -148,7 +150,7 @@ impl<'a> Update<'a> {
             self.stage = Stage::Alone { key, atomic, swap };
             return self.poll(closure, cx);
         }
-        let input = ready!(self.start_joining(key, table, cx));
+        let input = ready!(self.start_joining(key, known, table, cx));
         self.compute_and_join(input, closure, cx)
     }
 
@@ -169,10 +171,11 @@ impl<'a> Update<'a> {
     fn start_joining(
         &mut self,
         key: usize,
+        known: Option<u64>,
         mut table: MutexGuard<'_, Table>,
         cx: &mut Context<'_>,
     ) -> Poll<u64> {
-        let joiner = table.entries[key].word.add_joiner();
+        let joiner = table.entries[key].word.add_joiner(known);
         self.stage = Stage::Joining { key, joiner };
         self.poll_join(table, cx)
     }

@@ -136,6 +136,7 @@ impl SwapTask {
         if !lane.phase.admits() {
             drop(lane);
             entry.word.fail(Outcome::NotApplied, &mut self.deferred);
+            set_gate(queue, entry, false, &mut self.deferred);
             return (step, None);
         }
         let request = Request {

@@ -14,10 +14,11 @@ const RACES: u32 = 3;
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Verdict {
     Ended(Result<(), Outcome>),
-    /// Its members have to run their closures again. `seen` is a value that the word has had since
-    /// they began.
+    /// Its members have to run their closures again. `value` is the latest that is known of the word,
+    /// and if it `was_seen`, the word has had it since they began.
     Restart {
-        seen: Option<u64>,
+        value: u64,
+        was_seen: bool,
     },
 }
 
@@ -178,15 +179,13 @@ impl WordUpdates {
         !self.forming.wakers.is_empty()
     }
 
-    /// Takes `value` as the word's, unless a value is known or being loaded.
-    pub(super) fn suggest(&mut self, value: u64) {
-        if self.change.is_none() && !self.has_work() {
-            self.change = Some(Change::none_from(value));
-        }
-    }
-
+    /// The value that the joiner knows, if any, is taken as the word's unless there is one already or
+    /// one is being loaded.
     #[inline]
-    pub(super) fn add_joiner(&mut self) -> Joiner {
+    pub(super) fn add_joiner(&mut self, known: Option<u64>) -> Joiner {
+        if self.change.is_none() && !self.has_work() {
+            self.change = known.map(Change::none_from);
+        }
         self.joiners += 1;
         Joiner {
             tries: 0,
@@ -205,18 +204,23 @@ impl WordUpdates {
         if self.is_reserved && !joiner.has_reserved {
             return Next::Yield;
         }
-        match (&mut self.change, applied) {
-            (None, _) => {}
-            (Some(change), Some((input, output))) if input == change.new => change.new = output,
+        let change = match (self.change, applied) {
+            (None, _) => None,
+            (Some(change), Some((input, new))) if input == change.new => {
+                Some(Change { new, ..change })
+            }
             (Some(change), _) => {
                 joiner.has_reserved = joiner.tries >= RACES;
                 joiner.tries = joiner.tries.saturating_add(1);
                 self.is_reserved = joiner.has_reserved;
                 return Next::Compute(change.new);
             }
-        }
+        };
+        // This comes first, because cloning a waker can panic.
+        let place = self.forming.add(waker);
+        self.change = change;
         self.give_up(joiner);
-        Next::Wait(self.forming.add(waker))
+        Next::Wait(place)
     }
 
     #[inline]
@@ -275,17 +279,19 @@ impl WordUpdates {
         (self.sent).decide(Verdict::Ended(Ok(())), &mut self.woken, deferred);
     }
 
-    /// Every member starts again from `value`. If the sent group missed, it `saw` that value.
-    pub(super) fn restart(&mut self, value: u64, saw: bool, deferred: &mut Deferred) {
-        let seen = saw.then_some(value);
-        (self.sent).decide(Verdict::Restart { seen }, &mut self.woken, deferred);
+    /// Every member starts again from `value`. If the sent group missed, that value `was_seen` by it.
+    pub(super) fn restart(&mut self, value: u64, was_seen: bool, deferred: &mut Deferred) {
+        let verdict = Verdict::Restart { value, was_seen };
+        self.sent.decide(verdict, &mut self.woken, deferred);
         self.restart_forming(value, deferred);
     }
 
     /// These members may have begun after the word had `value`, so they have not seen it.
     fn restart_forming(&mut self, value: u64, deferred: &mut Deferred) {
         (self.change, self.should_await) = (Some(Change::none_from(value)), true);
-        (self.forming).decide(Verdict::Restart { seen: None }, &mut self.woken, deferred);
+        let was_seen = false;
+        let verdict = Verdict::Restart { value, was_seen };
+        self.forming.decide(verdict, &mut self.woken, deferred);
     }
 
     /// Fails the sent group with `outcome`, and the forming one as not applied.
