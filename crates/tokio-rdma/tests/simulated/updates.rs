@@ -213,28 +213,35 @@ fn adds_that_wait_for_an_update_go_on_when_it_is_dropped() {
 
 #[test]
 fn adds_that_wait_for_an_update_fail_with_the_connection_although_the_update_is_retried() {
-    for millis in (10..50).step_by(4) {
-        simulate(async move |world| {
-            let pair = world.pair().await?;
-            let word = pair.word();
-            let (_other, _adders) = busy_neighbour(world, &pair).await?;
-            let retry = async {
-                for _ in 0..100 {
-                    word.swap(0).await.unwrap_err();
-                }
-            };
-            let add_and_close = async {
-                sleep(millis * MILLISECOND).await;
-                let add = start(word.fetch_add(1)).await;
-                drop(start(pair.client.close()).await);
-                add.await
-            };
-            tokio::select! {
-                () = retry => panic!("the add is stranded"),
-                _ = add_and_close => Ok(()),
+    simulate(async |world| {
+        let pair = world.pair().await?;
+        let word = pair.word();
+        let (_other, _adders) = busy_neighbour(world, &pair).await?;
+        let mut swap = Box::pin(word.swap(0));
+        let add = loop {
+            assert!(timeout(MILLISECOND, &mut swap).await.is_err());
+            let (own, before) = (word.clone(), pair.client.stats().operations);
+            let add = tokio::spawn(async move { own.fetch_add(1).await });
+            tokio::task::yield_now().await;
+            // It has not been submitted, so it waits for the swap.
+            if pair.client.stats().operations == before {
+                break add;
             }
-        });
-    }
+        };
+        // This load keeps the connection draining.
+        let _load = start(word.load()).await;
+        drop(start(pair.client.close()).await);
+        swap.await.unwrap_err();
+        for _ in 0..10 {
+            word.swap(0).await.unwrap_err();
+        }
+        assert!(add.is_finished(), "the add is stranded");
+        assert_eq!(
+            add.await.unwrap().unwrap_err().outcome(),
+            Outcome::NotApplied
+        );
+        Ok(())
+    });
 }
 
 #[test]
