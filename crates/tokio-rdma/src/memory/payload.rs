@@ -1,5 +1,6 @@
 //! The local memory of one operation.
 
+use std::borrow::Cow;
 use std::{mem, slice};
 
 use tokio_rdma_device::Segment;
@@ -108,6 +109,17 @@ impl Payload {
             }
             offset += target.len();
         }
+    }
+
+    /// The bytes of its single buffer. Those of a bounce buffer are copied.
+    #[inline]
+    pub(crate) fn bytes(&self) -> Cow<'_, [u8]> {
+        if let Self::One(buffer) | Self::Scratch(buffer) = self {
+            return Cow::Borrowed(buffer);
+        }
+        let mut copy = vec![0; self.size()];
+        self.copy_to(&mut [&mut copy]);
+        Cow::Owned(copy)
     }
 
     /// If it is a scratch buffer, moves its bytes to the heap and gives the buffer. The device must

@@ -8,6 +8,7 @@ use futures::FutureExt;
 use futures::future::{BoxFuture, ready, select, try_join_all};
 use tokio::sync::{SetOnce, watch};
 
+use super::follow::SharedWatch;
 use super::limit::Limit;
 use super::object::{OWNER, Object, Watcher};
 use super::session::ClientHold;
@@ -17,6 +18,7 @@ use super::words::Word;
 use crate::api::connection::Connection;
 use crate::api::remote::RemoteRegion;
 use crate::base::error::Result;
+use crate::base::mutex::Mutex;
 use crate::memory::Access;
 
 /// An object's parts on one connection. The owner does not reuse their memory while this lives.
@@ -40,7 +42,15 @@ pub(crate) struct Notices {
     pub(super) withdrawn: SetOnce<()>,
     /// The value of the latest notice of change. What it means depends on the kind.
     pub(crate) changed: watch::Sender<u64>,
+    pub(super) shared_watch: Mutex<SharedWatch>,
     pub(super) limit: Limit,
+}
+
+/// Whether a request overtakes those of its client that wait.
+#[derive(Clone, Copy)]
+pub(crate) enum Urgency {
+    Ahead,
+    InTurn,
 }
 
 /// What keeps the owner from reusing an object's memory.
@@ -141,9 +151,13 @@ impl Binding {
 
     /// Asks the owner for notices of change, in place of any that were asked for before. The future
     /// gives whether it has agreed. There is none if the owner's release sends no such notices.
-    pub(crate) fn watch(&self, arguments: &[u64]) -> Option<BoxFuture<'static, bool>> {
+    pub(crate) fn watch(
+        &self,
+        arguments: &[u64],
+        urgency: Urgency,
+    ) -> Option<BoxFuture<'static, bool>> {
         match &self.hold {
-            Hold::Client(hold) => hold.watch(arguments),
+            Hold::Client(hold) => hold.watch(arguments, urgency),
             Hold::Owner(object) => {
                 let notices = Arc::clone(&self.notices);
                 let watcher = Watcher::new(OWNER, move |value| {

@@ -189,6 +189,11 @@ impl Client {
         CloseDelay { _receiver }
     }
 
+    /// The latest session, which may have ended.
+    pub(super) fn session(&self) -> Arc<Session> {
+        Arc::clone(&self.0.current.borrow().session)
+    }
+
     pub(super) fn timeout(&self) -> Duration {
         self.0.timeout
     }

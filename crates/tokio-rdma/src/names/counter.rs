@@ -80,18 +80,19 @@ impl Directory {
     /// exact after an [orderly stop](Self::stop), and else [may be old](Self::stale_counters).
     pub async fn publish_counter(&self, name: &str, initial: u64) -> Result<()> {
         self.check_room(name)?;
+        let service = Some(Arc::clone(&self.0.watchers) as _);
         if let Some(life) = &self.0.life {
             let blueprint = Blueprint {
                 kind: Kind::Counter,
                 words: |value| vec![value],
-                service: None,
+                service,
             };
             return self.publish_stored(life, name, initial, blueprint).await;
         }
         let contents = Contents {
             kind: Kind::Counter,
             parts: vec![Part::Word(self.0.words.take(initial).await?)],
-            service: None,
+            service,
             claim: None,
         };
         self.0.table.lock().insert(name, contents)

@@ -11,10 +11,11 @@ use super::binding::Binding;
 use super::generations::Generations;
 use super::handle::{Handle, Opener};
 use super::life::Life;
-use super::object::{Notice, Table};
+use super::object::{NameTable, Notice};
 use super::stop::{Phase, Stopping};
 use super::validity::KnownOwner;
 use super::warnings::Warning;
+use super::watchers::Watchers;
 use super::words::WordStore;
 use super::{Entry, Kind, check_name, random_id, what_there_is};
 use crate::api::endpoint::Endpoint;
@@ -42,12 +43,13 @@ const NOTICE_PERIOD: Duration = Duration::from_secs(2);
 pub struct Directory(pub(crate) Arc<DirectoryState>);
 
 pub(crate) struct DirectoryState {
-    pub(crate) table: Mutex<Table>,
+    pub(crate) table: Mutex<NameTable>,
     pub(crate) words: Arc<WordStore>,
     pub(crate) open_locks: OpenLocks,
     pub(crate) locks: Arc<OwnedLocks>,
     /// There is one if the directory has a store.
     pub(crate) life: Option<Arc<Life>>,
+    pub(super) watchers: Arc<Watchers>,
     pub(super) endpoint: Endpoint,
     pub(super) domain: Domain,
     pub(super) owner: Arc<KnownOwner>,
@@ -82,7 +84,8 @@ impl Directory {
         life: Option<Arc<Life>>,
     ) -> Self {
         Self(Arc::new(DirectoryState {
-            table: Mutex::new(Table::new(&owner)),
+            table: Mutex::new(NameTable::new(&owner)),
+            watchers: Watchers::new(&words),
             words,
             open_locks: OpenLocks::default(),
             locks: Arc::default(),
@@ -134,9 +137,9 @@ impl Directory {
             };
             if let Some(service) = &object.contents.service {
                 service.withdrawn(&object);
-                if let Some(life) = &self.0.life {
-                    life.has_unseen_holders.store(true, Ordering::Relaxed);
-                }
+            }
+            if let (Kind::Lock, Some(life)) = (object.contents.kind, &self.0.life) {
+                life.has_unseen_holders.store(true, Ordering::Relaxed);
             }
             object
         };

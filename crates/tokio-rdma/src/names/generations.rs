@@ -6,25 +6,30 @@
 
 use std::collections::BTreeMap;
 
+use tokio::sync::watch;
+
 use super::wire::{ConnectionId, malformed};
 use crate::api::connection::Connection;
 use crate::base::error::Result;
 use crate::base::mutex::Mutex;
 
+/// A connection, and a channel that closes when its session has ended.
+type Entered = (Connection, watch::Receiver<()>);
+
 /// The connections of reconnecting clients, each from its first request until it has ended.
 #[derive(Default)]
-pub(super) struct Generations(Mutex<BTreeMap<ConnectionId, Connection>>);
+pub(super) struct Generations(Mutex<BTreeMap<ConnectionId, Entered>>);
 
 impl Generations {
     /// Records `connection`, and gives the same client's earlier ones. It fails if that client has
     /// gone on to a later one.
-    pub(super) fn enter(&self, id: ConnectionId, new: &Connection) -> Result<Vec<Connection>> {
+    pub(super) fn enter(&self, id: ConnectionId, new: Entered) -> Result<Vec<Entered>> {
         let at = |generation| ConnectionId { generation, ..id };
         let mut connections = self.0.lock();
         if connections.range(id..=at(u64::MAX)).next().is_some() {
             return Err(malformed("it comes on a connection that has been replaced"));
         }
-        connections.insert(id, new.clone());
+        connections.insert(id, new);
         let earlier = connections.range(at(0)..id);
         Ok(earlier.map(|(_, old)| old.clone()).collect())
     }

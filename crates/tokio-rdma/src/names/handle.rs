@@ -16,7 +16,7 @@ use super::object::Object;
 use super::session::Session;
 use super::validity::Validity;
 use super::wire::malformed;
-use super::{Client, Kind, withdrawn};
+use super::{Client, Kind, Refusal, quoted, withdrawn};
 use crate::base::error::explain::runtime_gone;
 use crate::base::error::{Error, ErrorKind, Outcome, Result};
 use crate::base::mutex::Mutex;
@@ -202,6 +202,24 @@ impl Handle {
             }
         };
         Err(error.context(format_args!("cannot use the {} {:?}", self.kind, self.name)))
+    }
+
+    /// Has the owner answer `call` about the object, on the connection of `binding`.
+    pub(super) async fn call(&self, binding: &Binding, call: Vec<u8>) -> Result<Vec<u8>> {
+        let session = self.client().map(Client::session);
+        let Some(session) = session.filter(|it| it.connection.is(binding.connection())) else {
+            return Err(binding.connection().closed().await);
+        };
+        session
+            .call(binding.id, call)
+            .await?
+            .map_err(|refusal| match refusal {
+                Refusal::Failed(why) => {
+                    let message = format!("the owner says {}", quoted(&why, 255));
+                    Error::new(ErrorKind::Rejected, message)
+                }
+                other => other.into_error(&self.name, self.kind),
+            })
     }
 
     /// Whether a new connection follows when the present one ends.

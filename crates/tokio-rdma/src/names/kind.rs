@@ -20,6 +20,8 @@ pub enum Kind {
     Unknown,
     /// A sequence, which opens as a [`sync::Sequencer`](crate::sync::Sequencer).
     Sequence,
+    /// A [`Table`](super::Table).
+    Table,
 }
 
 /// One of the pieces of memory that make up an object. A client gets a descriptor for each.
@@ -39,6 +41,7 @@ const KINDS: &[Row] = &[
     Row(Kind::Lock, 2, "lock", &[PartType::Word; 2]),
     Row(Kind::Region, 3, "region", &[PartType::Region]),
     Row(Kind::Sequence, 4, "sequence", &[PartType::Word]),
+    Row(Kind::Table, 5, "table", &[PartType::Region]),
 ];
 const UNKNOWN: &Row = &Row(Kind::Unknown, 0, "unknown", &[]);
 

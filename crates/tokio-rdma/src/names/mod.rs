@@ -1,4 +1,4 @@
-//! Counters, locks and regions that are opened by name.
+//! Counters, locks, tables and regions that are opened by name.
 //!
 //! An owner publishes them in a [`Directory`], and a [`Client`] opens them. The owner's device runs
 //! each operation on an open object, and its CPU only answers requests and sends notices.
@@ -40,6 +40,7 @@ mod client;
 mod counter;
 mod dial;
 mod directory;
+mod follow;
 mod gate;
 mod generations;
 pub(crate) mod handle;
@@ -57,8 +58,10 @@ mod serve;
 mod session;
 mod stop;
 pub(crate) mod store;
+mod table;
 mod validity;
 pub(crate) mod warnings;
+mod watchers;
 mod wire;
 pub(crate) mod words;
 
@@ -74,6 +77,7 @@ pub use reconnect::Status;
 pub use region::Region;
 pub use secret::Secret;
 pub use store::Store;
+pub use table::{OwnedTable, Table, Value};
 
 use crate::base::error::{Error, ErrorKind, Result};
 

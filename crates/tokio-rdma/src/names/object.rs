@@ -66,10 +66,22 @@ pub(crate) trait Service: Send + Sync {
     fn client_left(self: Arc<Self>, object: &Arc<Object>, departure: Departure<'_>);
 
     /// The object has been withdrawn, and its name cannot be published again until this returns.
-    fn withdrawn(&self, object: &Object);
+    fn withdrawn(&self, _object: &Object) {}
 
     /// Whether a client may rely on the object even after it has been cut off.
-    fn is_in_use(&self, object: &Object) -> bool;
+    fn is_in_use(&self, _object: &Object) -> bool {
+        false
+    }
+
+    /// The number whose changes [`Watchers`](super::watchers::Watchers) tell of, if they serve it.
+    fn number(&self, _object: &Object) -> Option<u64> {
+        None
+    }
+
+    /// Answers a client's Call. The bytes of both depend on the kind.
+    fn call(&self, _call: &[u8]) -> Result<Vec<u8>> {
+        Err(takes_no_calls())
+    }
 }
 
 /// A client that has asked for notices of change.
@@ -171,6 +183,15 @@ impl Object {
         let service = service.ok_or("this kind of object sends no notices")?;
         service.watch(self, watcher, arguments)
     }
+
+    pub(super) fn call(&self, call: &[u8]) -> Result<Vec<u8>> {
+        let service = self.contents.service.as_ref();
+        service.ok_or_else(takes_no_calls)?.call(call)
+    }
+}
+
+fn takes_no_calls() -> Error {
+    Error::new(ErrorKind::WrongKind, "this kind of object takes no calls")
 }
 
 impl Part {
@@ -183,13 +204,13 @@ impl Part {
 }
 
 /// The names that are published.
-pub(crate) struct Table {
+pub(crate) struct NameTable {
     owner: Arc<KnownOwner>,
     objects: BTreeMap<String, Arc<Object>>,
     last_id: u64,
 }
 
-impl Table {
+impl NameTable {
     pub(super) fn new(owner: &Arc<KnownOwner>) -> Self {
         Self {
             owner: Arc::clone(owner),

@@ -13,7 +13,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use super::object::{ClientNumber, Departure, Notice, Object, Watcher};
 use super::stop::Phase;
 use super::validity::Validity;
-use super::wire::{ConnectionId, Reply, Request};
+use super::wire::{ConnectionId, Pieces, Reply, Request};
 use super::{Directory, Kind, Refusal};
 use crate::api::connection::Connection;
 use crate::base::error::{ErrorKind, Result};
@@ -33,6 +33,9 @@ pub(super) struct OwnerSession {
     id: Option<ConnectionId>,
     /// Whether `id` is in the directory's generations.
     is_entered: bool,
+    /// The client's next connection waits until this has been dropped.
+    running: watch::Sender<()>,
+    pieces: Pieces,
     holds: BTreeMap<u64, HeldObject>,
     /// How many of the held objects the client has been told are withdrawn.
     withdrawn: usize,
@@ -71,6 +74,8 @@ impl OwnerSession {
             connection,
             id,
             is_entered: false,
+            running: watch::Sender::new(()),
+            pieces: Pieces::default(),
             holds: BTreeMap::new(),
             withdrawn: 0,
             notifier,
@@ -113,27 +118,47 @@ impl OwnerSession {
                 Either::Left((notice, _)) => Either::Left(notice),
                 Either::Right((message, _)) => Either::Right(Request::decode(&message?)?),
             };
-            let reply = match next {
-                Either::Left(notice) => notice.and_then(|notice| self.announce(notice)),
+            let message = match next {
+                Either::Left(notice) => notice.and_then(|it| Some(self.announce(it)?.encode())),
                 Either::Right(request) => {
                     self.end_earlier_connections().await?;
-                    Some(self.answer(request).await)
+                    Some(self.answer_piece(request).await?)
                 }
             };
-            if let Some(reply) = reply {
-                self.connection.send_urgent(&reply.encode()).await?;
+            if let Some(message) = message {
+                self.connection.send_urgent(&message).await?;
             }
         }
+    }
+
+    /// What to send for `request`. That and its reply may each be a piece of a longer one.
+    async fn answer_piece(&mut self, request: Request) -> Result<Vec<u8>> {
+        let whole = match request {
+            Request::Piece(piece) => match self.pieces.join(piece)? {
+                Some(whole) => Request::decode(&whole)?,
+                None => return Ok(Reply::Done.encode()),
+            },
+            Request::NextPiece => match self.pieces.next_of_reply() {
+                Some(piece) => return Ok(piece),
+                None => request,
+            },
+            whole => whole,
+        };
+        let reply = self.answer(whole).await;
+        Ok(self.pieces.first_of_reply(&reply))
     }
 
     /// This is done at the first request and not at the accept, because a client may have connected
     /// to several addresses at once, and uses only one of those connections.
     async fn end_earlier_connections(&mut self) -> Result<()> {
         if let Some(id) = self.id.filter(|_| !self.is_entered) {
-            let earlier = self.directory.0.generations.enter(id, &self.connection)?;
+            let new = (self.connection.clone(), self.running.subscribe());
+            let earlier = self.directory.0.generations.enter(id, new)?;
             self.is_entered = true;
-            for connection in earlier {
+            for (connection, mut running) in earlier {
                 let _ = connection.close().await;
+                // Its session may be in the middle of a write to a table.
+                let _ = running.changed().await;
             }
         }
         Ok(())
@@ -197,7 +222,12 @@ impl OwnerSession {
                 }
                 Reply::Done
             }
-            Request::Unknown => Reply::Refused(Refusal::Failed("unknown request".into())),
+            Request::Call { id, call } => self
+                .call(id, &call)
+                .map_or_else(Reply::Refused, Reply::Called),
+            Request::Piece(_) | Request::NextPiece | Request::Unknown => {
+                Reply::Refused(Refusal::Failed("unknown request".into()))
+            }
         }
     }
 
@@ -258,6 +288,15 @@ impl OwnerSession {
         held.object.watch(watcher, &arguments)?;
         held.watched = arguments;
         Ok(())
+    }
+
+    fn call(&self, id: u64, call: &[u8]) -> Result<Vec<u8>, Refusal> {
+        let not_open = || Refusal::Failed("the object is not open".into());
+        let called = self.holds.get(&id).ok_or_else(not_open)?.object.call(call);
+        called.map_err(|error| match error.kind() {
+            ErrorKind::Withdrawn => Refusal::Withdrawn,
+            _ => Refusal::Failed(error.to_string()),
+        })
     }
 
     /// Logs that the client cannot do what it has `tried`, and gives the refusal.

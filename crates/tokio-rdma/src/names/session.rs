@@ -7,6 +7,7 @@
 mod task;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use futures::FutureExt;
@@ -15,13 +16,13 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 
 use self::task::SessionTask;
-use super::binding::Binding;
+use super::binding::{Binding, Urgency};
 use super::dial::Greeting;
 use super::validity::{KnownOwner, Validity};
 use super::wire::{Request, malformed};
-use super::{Entry, Kind};
+use super::{Entry, Kind, Refusal};
 use crate::api::connection::Connection;
-use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::error::{Error, ErrorKind, Outcome, Result};
 use crate::base::mutex::Mutex;
 
 /// Dropping it closes the connection.
@@ -47,7 +48,7 @@ pub(super) struct ClientHold {
 
 /// What the session's task is told to do.
 enum Command {
-    Ask(Question),
+    Ask(Question, Urgency),
     /// Give up one hold on the object with this id.
     Close(u64),
     /// Ask for more of the object with this id, of which the values before `end` have been taken.
@@ -61,6 +62,21 @@ enum Command {
 struct Question {
     request: Request,
     asker: oneshot::Sender<Result<Answer>>,
+    /// Set by the task before it sends the request, or by an asker that has failed. Whichever comes
+    /// first decides whether the request can have been carried out.
+    is_claimed: Arc<AtomicBool>,
+}
+
+impl Question {
+    fn new(request: Request) -> (Self, oneshot::Receiver<Result<Answer>>) {
+        let ((asker, answer), is_claimed) = (oneshot::channel(), Arc::default());
+        let question = Self {
+            request,
+            asker,
+            is_claimed,
+        };
+        (question, answer)
+    }
 }
 
 enum Answer {
@@ -69,6 +85,7 @@ enum Answer {
     /// Whether the owner has agreed to send notices.
     Watching(bool),
     ValidFor(Duration),
+    Called(Result<Vec<u8>, Refusal>),
 }
 
 impl Session {
@@ -147,11 +164,35 @@ impl Session {
         }
     }
 
-    /// Waits for as long as the owner keeps answering the requests that are ahead of this one.
+    /// Makes a Call, which may change the object. So an error says whether it can have run.
+    pub(super) async fn call(&self, id: u64, call: Vec<u8>) -> Result<Result<Vec<u8>, Refusal>> {
+        let (question, answer) = Question::new(Request::Call { id, call });
+        let is_claimed = Arc::clone(&question.is_claimed);
+        let error = match self.put(question, answer).await {
+            Ok(Answer::Called(result)) => return Ok(result),
+            Ok(_) => out_of_turn(),
+            Err(error) => error,
+        };
+        let outcome = match is_claimed.swap(true, Ordering::Relaxed) {
+            true => Outcome::Unknown,
+            false => Outcome::NotApplied,
+        };
+        Err(error.of_operation("request", outcome))
+    }
+
     async fn ask(&self, request: Request) -> Result<Answer> {
+        let (question, answer) = Question::new(request);
+        self.put(question, answer).await
+    }
+
+    /// Waits for as long as the owner keeps answering the requests that are ahead of this one.
+    async fn put(
+        &self,
+        question: Question,
+        mut answer: oneshot::Receiver<Result<Answer>>,
+    ) -> Result<Answer> {
         let runtime = self.connection.runtime();
-        let (asker, mut answer) = oneshot::channel();
-        let _ = (self.commands).send(Command::Ask(Question { request, asker }));
+        let _ = (self.commands).send(Command::Ask(question, Urgency::InTurn));
         let mut left = self.timeout;
         while !left.is_zero() {
             match runtime.timeout(left, &mut answer).await? {
@@ -185,11 +226,15 @@ impl ClientHold {
     }
 
     /// See [`Binding::watch`].
-    pub(super) fn watch(&self, arguments: &[u64]) -> Option<BoxFuture<'static, bool>> {
+    pub(super) fn watch(
+        &self,
+        arguments: &[u64],
+        urgency: Urgency,
+    ) -> Option<BoxFuture<'static, bool>> {
         self.owner_sends_notices.then(|| {
             let (id, arguments) = (self.id, arguments.to_vec());
-            let (request, (asker, answer)) = (Request::Watch { id, arguments }, oneshot::channel());
-            let _ = (self.commands).send(Command::Ask(Question { request, asker }));
+            let (question, answer) = Question::new(Request::Watch { id, arguments });
+            let _ = self.commands.send(Command::Ask(question, urgency));
             (answer.map(|answer| matches!(answer, Ok(Ok(Answer::Watching(true)))))).boxed()
         })
     }

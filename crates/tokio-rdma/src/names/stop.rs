@@ -54,7 +54,7 @@ impl Phase {
     }
 }
 
-fn stopped() -> Error {
+pub(super) fn stopped() -> Error {
     Error::new(ErrorKind::Closed, "the directory has been stopped")
 }
 

@@ -1,13 +1,15 @@
 //! The bytes of `docs/wire-names.md`. Decoding trusts no length and no count.
 
 mod fields;
+mod pieces;
 #[cfg(test)]
 mod tests;
 
 use std::time::Duration;
 
-pub(super) use self::fields::{Decoder, put_text};
-use self::fields::{put_entry, put_fields, put_ids, put_list, put_millis, put_numbers};
+pub(super) use self::fields::{Decoder, put_bytes, put_list, put_text};
+use self::fields::{put_entry, put_fields, put_ids, put_millis, put_numbers, put_piece};
+pub(super) use self::pieces::{Piece, Pieces};
 use super::limit::Reserved;
 use super::{Entry, Kind, Refusal};
 use crate::base::error::{Error, ErrorKind, Result};
@@ -109,6 +111,14 @@ pub(super) enum Request {
         id: u64,
         end: u64,
     },
+    /// Asks something of an object that is held. The bytes depend on its kind.
+    Call {
+        id: u64,
+        call: Vec<u8>,
+    },
+    Piece(Piece),
+    /// Asks for the next piece of a long reply.
+    NextPiece,
     Unknown,
 }
 
@@ -127,6 +137,8 @@ pub(super) enum Reply {
     },
     Refused(Refusal),
     ValidFor(Duration),
+    Called(Vec<u8>),
+    Piece(Piece),
     WithdrawalNotice(u64),
     ChangeNotice {
         id: u64,
@@ -268,6 +280,12 @@ impl Request {
             }
             Self::Validity => out.push(0x06),
             Self::Reserve { id, end } => put_fields(&mut out, 0x07, &[*id, *end]),
+            Self::Call { id, call } => {
+                put_fields(&mut out, 0x09, &[*id]);
+                put_bytes(&mut out, call);
+            }
+            Self::Piece(piece) => put_piece(&mut out, 0x0a, piece),
+            Self::NextPiece => out.push(0x0b),
             Self::Unknown => out.push(0x7f),
         }
         out
@@ -296,6 +314,12 @@ impl Request {
                 id: decoder.u64()?,
                 end: decoder.u64()?,
             },
+            0x09 => Self::Call {
+                id: decoder.u64()?,
+                call: decoder.counted_bytes()?.into(),
+            },
+            0x0a => Self::Piece(decoder.piece()?),
+            0x0b => Self::NextPiece,
             _ => Self::Unknown,
         })
     }
@@ -357,6 +381,11 @@ impl Reply {
                 out.push(0x87);
                 put_millis(&mut out, *left);
             }
+            Self::Called(answer) => {
+                out.push(0x8b);
+                put_bytes(&mut out, answer);
+            }
+            Self::Piece(piece) => put_piece(&mut out, 0x8c, piece),
             Self::WithdrawalNotice(id) => put_fields(&mut out, 0xc0, &[*id]),
             Self::ChangeNotice { id, value } => put_fields(&mut out, 0xc1, &[*id, *value]),
             Self::LimitNotice { id, reserved } => {
@@ -393,6 +422,8 @@ impl Reply {
             0x85 => Self::Refused(Refusal::Withdrawn),
             0x86 => Self::Refused(Refusal::Failed(decoder.text()?)),
             0x87 => Self::ValidFor(decoder.millis()?),
+            0x8b => Self::Called(decoder.counted_bytes()?.into()),
+            0x8c => Self::Piece(decoder.piece()?),
             0xc0 => Self::WithdrawalNotice(decoder.u64()?),
             0xc1 => Self::ChangeNotice {
                 id: decoder.u64()?,

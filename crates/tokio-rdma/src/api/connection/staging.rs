@@ -21,6 +21,10 @@ use crate::base::verb::Verb;
 use crate::memory::{DevicePd, Loan, Payload, Pools, Scratch, Shortage, Window};
 use crate::queue::{Few, Finished, Operation};
 
+/// How much of a READ's target is copied to its scratch buffer first, so that a mark which the caller
+/// has put there is still there if the READ brings nothing.
+const KEPT_HEAD: usize = 64;
+
 /// How the device gets at an operation's bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Route {
@@ -219,9 +223,12 @@ fn fill_scratch(steps: &mut [Step], mut loan: Option<Loan>) {
         if let Some(loan) = loan.take() {
             step.scratch.hold(loan);
         }
+        let (payload, scratch) = (&mut step.operation.payload, step.scratch.private_buffers());
         if !step.operation.opcode.fetches() {
-            let payload = &step.operation.payload;
-            payload.copy_to(step.scratch.private_buffers());
+            payload.copy_to(scratch);
+        } else if let ([target], [scratch]) = (payload.private_buffers(), scratch) {
+            let len = target.len().min(KEPT_HEAD);
+            scratch[..len].copy_from_slice(&target[..len]);
         }
     }
 }

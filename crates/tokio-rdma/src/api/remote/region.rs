@@ -203,7 +203,7 @@ impl RemoteRegion {
             .map(drop)
     }
 
-    pub(super) fn read_opcode(&self, offset: usize, len: usize) -> Result<Opcode> {
+    pub(crate) fn read_opcode(&self, offset: usize, len: usize) -> Result<Opcode> {
         self.access().require(Access::READ)?;
         Ok(Opcode::Read {
             remote: self.locate(offset, len)?,

@@ -5,24 +5,25 @@ use std::future::{pending, poll_fn};
 use std::mem;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use futures::future::{BoxFuture, Either, select};
 use futures::{FutureExt, StreamExt};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 use super::{Answer, ClientHold, Command, Question, Session, out_of_turn};
 use crate::api::connection::{Connection, Messages};
-use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::error::{Error, ErrorKind, Outcome, Result};
 use crate::base::mutex::Mutex;
 use crate::memory::Descriptor;
-use crate::names::binding::{Binding, Hold, Notices};
+use crate::names::binding::{Binding, Hold, Notices, Urgency};
 use crate::names::kind::PartType;
 use crate::names::renewal::{keep_valid, lapsed};
 use crate::names::validity::KnownOwner;
-use crate::names::wire::{MAX_IDS, Reply, Request, Stored, Welcome, malformed};
+use crate::names::wire::{MAX_IDS, Pieces, Reply, Request, Stored, Welcome, malformed};
 use crate::names::{Kind, quoted};
 
 pub(super) struct SessionTask {
@@ -35,6 +36,8 @@ pub(super) struct SessionTask {
     inbox: mpsc::UnboundedReceiver<Command>,
     last_request: Arc<Mutex<Instant>>,
     awaited: Option<Awaited>,
+    /// Of the request that is under way, or of its reply.
+    pieces: Pieces,
     /// The notices of each open object, and how many bindings share them.
     open: BTreeMap<u64, (Arc<Notices>, usize)>,
     /// Questions that are yet to be sent.
@@ -79,6 +82,7 @@ impl SessionTask {
             inbox,
             last_request: Arc::clone(&session.last_request),
             awaited: None,
+            pieces: Pieces::default(),
             open: BTreeMap::new(),
             questions: VecDeque::new(),
             heard: Vec::new(),
@@ -107,8 +111,8 @@ impl SessionTask {
         let (owner, trust) = (Arc::clone(&self.owner), self.welcome.trust);
         let (connection, commands) = (self.connection.clone(), self.commands.clone());
         let ask = move || {
-            let (request, (asker, answer)) = (Request::Validity, oneshot::channel());
-            let _ = commands.send(Command::Ask(Question { request, asker }));
+            let (question, answer) = Question::new(Request::Validity);
+            let _ = commands.send(Command::Ask(question, Urgency::Ahead));
             answer.map(|answer| match answer {
                 Ok(Ok(Answer::ValidFor(left))) => left,
                 _ => Duration::ZERO,
@@ -126,9 +130,12 @@ impl SessionTask {
     /// Fails if the owner breaks the format. The connection knows the cause of any other end.
     async fn exchange_messages(&mut self) -> Result<()> {
         while let Some(event) = poll_fn(|cx| self.poll_event(cx)).await {
+            let mut next = None;
             match event {
-                SessionEvent::Reply(reply) => self.take(reply?)?,
-                SessionEvent::Command(Command::Ask(question)) => self.queue(question),
+                SessionEvent::Reply(reply) => next = self.take_piece(reply?)?,
+                SessionEvent::Command(Command::Ask(question, urgency)) => {
+                    self.queue(question, urgency)
+                }
                 SessionEvent::Command(Command::Close(id)) => self.dropped.push(id),
                 SessionEvent::Command(Command::Reserve { id, end }) => {
                     let taken = self.taken.entry(id).or_default();
@@ -137,19 +144,39 @@ impl SessionTask {
                 SessionEvent::Command(Command::End) => break,
                 SessionEvent::Due(request, awaited) => {
                     self.awaited = Some(awaited);
-                    *self.last_request.lock() = Instant::now();
-                    if self
-                        .connection
-                        .send_urgent(&request.encode())
-                        .await
-                        .is_err()
-                    {
-                        break;
-                    }
+                    next = Some(self.pieces.first_of_request(&request));
                 }
+            }
+            let Some(message) = next else { continue };
+            *self.last_request.lock() = Instant::now();
+            if let Err(error) = self.connection.send_urgent(&message).await {
+                if error.outcome() == Outcome::NotApplied {
+                    self.disclaim();
+                }
+                break;
             }
         }
         Ok(())
+    }
+
+    /// Notes that the owner will not carry out the request that is under way.
+    fn disclaim(&self) {
+        if let Some(Awaited::Question(question)) = &self.awaited {
+            question.is_claimed.store(false, Ordering::Relaxed);
+        }
+    }
+
+    /// Acts on a message of the owner. If a long request or reply goes on, it gives what to send.
+    fn take_piece(&mut self, reply: Reply) -> Result<Option<Vec<u8>>> {
+        let whole = match reply {
+            Reply::Done if self.pieces.is_sending() => return Ok(self.pieces.next_of_request()),
+            Reply::Piece(piece) if self.awaited.is_some() => match self.pieces.join(piece)? {
+                Some(whole) => Reply::decode(&whole)?,
+                None => return Ok(Some(Request::NextPiece.encode())),
+            },
+            whole => whole,
+        };
+        self.take(whole).map(|()| None)
     }
 
     /// The next event, or `None` once the connection has ended.
@@ -189,20 +216,18 @@ impl SessionTask {
         Poll::Ready(passed)
     }
 
-    fn queue(&mut self, question: Question) {
+    fn queue(&mut self, question: Question, urgency: Urgency) {
         // Callers that have given up on a stalled owner must not fill the memory.
         if self.questions.len() == self.questions.capacity() {
             self.questions.retain(|queued| !queued.asker.is_closed());
             self.questions.reserve(self.questions.len());
         }
-        match question.request {
-            Request::Validity => self.questions.push_front(question),
-            // Until the owner has this one, a waiter that leaves costs the others its lease.
-            Request::Watch { .. } => {
+        match urgency {
+            Urgency::Ahead => {
                 let place = usize::from(self.is_renewal_due());
                 self.questions.insert(place, question);
             }
-            _ => self.questions.push_back(question),
+            Urgency::InTurn => self.questions.push_back(question),
         }
     }
 
@@ -229,7 +254,8 @@ impl SessionTask {
             }
         }
         let mut questions = std::iter::from_fn(|| self.questions.pop_front());
-        let question = questions.find(|question| !question.asker.is_closed())?;
+        let question = questions
+            .find(|it| !it.asker.is_closed() && !it.is_claimed.swap(true, Ordering::Relaxed))?;
         Some((question.request.clone(), Awaited::Question(question)))
     }
 
@@ -253,6 +279,10 @@ impl SessionTask {
             (Reply::Done, Some(Request::Watch { .. })) => Ok(Answer::Watching(true)),
             (Reply::Refused(_), Some(Request::Watch { .. })) => Ok(Answer::Watching(false)),
             (Reply::ValidFor(left), Some(Request::Validity)) => Ok(Answer::ValidFor(left)),
+            (Reply::Called(answer), Some(Request::Call { .. })) => Ok(Answer::Called(Ok(answer))),
+            (Reply::Refused(refusal), Some(Request::Call { .. })) => {
+                Ok(Answer::Called(Err(refusal)))
+            }
             (other, _) => return self.take_notice(other),
         };
         if let Some(Awaited::Question(question)) = self.awaited.take() {
@@ -284,6 +314,8 @@ impl SessionTask {
             Reply::StopNotice => {
                 let cause = Error::new(ErrorKind::Disconnected, "the owner is stopping");
                 self.connection.close_for(cause);
+                // The owner refuses each write that it has not answered by now.
+                self.disclaim();
             }
             Reply::UnknownNotice => {}
             _ => return Err(out_of_turn()),

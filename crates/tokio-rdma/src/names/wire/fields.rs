@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{STORED_TAG, Stored, Trust, malformed};
+use super::{Piece, STORED_TAG, Stored, Trust, malformed};
 use crate::base::error::Result;
 use crate::memory::Descriptor;
 use crate::names::life::PERIODS;
@@ -17,7 +17,18 @@ pub(crate) fn put_text(out: &mut Vec<u8>, text: &str) {
     out.extend(&text.as_bytes()[..len.into()]);
 }
 
-pub(super) fn put_list<T>(out: &mut Vec<u8>, items: &[T], put: impl Fn(&mut Vec<u8>, &T)) {
+/// Writes `bytes` after their length. No message comes near 4 GiB.
+pub(crate) fn put_bytes(out: &mut Vec<u8>, bytes: &[u8]) {
+    out.extend((bytes.len() as u32).to_be_bytes());
+    out.extend(bytes);
+}
+
+pub(super) fn put_piece(out: &mut Vec<u8>, message_type: u8, piece: &Piece) {
+    out.extend([message_type, piece.more.into()]);
+    put_bytes(out, &piece.bytes);
+}
+
+pub(crate) fn put_list<T>(out: &mut Vec<u8>, items: &[T], put: impl Fn(&mut Vec<u8>, &T)) {
     let count = u16::try_from(items.len()).expect("a list fits into one message");
     out.extend(count.to_be_bytes());
     items.iter().for_each(|item| put(out, item));
@@ -52,8 +63,9 @@ pub(super) fn put_entry(out: &mut Vec<u8>, entry: &Entry) {
 /// What is left of a message. Bytes after its last field are for later releases, and ignored.
 pub(crate) struct Decoder<'a>(pub(crate) &'a [u8]);
 
-impl Decoder<'_> {
-    fn bytes(&mut self, len: usize) -> Result<&[u8]> {
+impl<'a> Decoder<'a> {
+    #[inline]
+    fn bytes(&mut self, len: usize) -> Result<&'a [u8]> {
         let bytes = self.0.split_off(..len);
         bytes.ok_or_else(|| malformed("it ends inside a field"))
     }
@@ -72,6 +84,23 @@ impl Decoder<'_> {
         self.array().map(u16::from_be_bytes)
     }
 
+    #[inline]
+    pub(crate) fn u32(&mut self) -> Result<u32> {
+        self.array().map(u32::from_be_bytes)
+    }
+
+    #[inline]
+    pub(crate) fn counted_bytes(&mut self) -> Result<&'a [u8]> {
+        let len = self.u32()?;
+        self.bytes(len as usize)
+    }
+
+    pub(super) fn piece(&mut self) -> Result<Piece> {
+        let (more, bytes) = (self.u8()? != 0, self.counted_bytes()?.into());
+        Ok(Piece { more, bytes })
+    }
+
+    #[inline]
     pub(crate) fn u64(&mut self) -> Result<u64> {
         self.array().map(u64::from_be_bytes)
     }
@@ -87,8 +116,7 @@ impl Decoder<'_> {
     }
 
     pub(crate) fn millis(&mut self) -> Result<Duration> {
-        let millis = self.array().map(u32::from_be_bytes)?;
-        Ok(Duration::from_millis(millis.into()))
+        Ok(Duration::from_millis(self.u32()?.into()))
     }
 
     pub(super) fn trust(&mut self) -> Result<Trust> {

@@ -17,7 +17,7 @@ use super::protocol::{
 };
 use super::waiter::{NextSwap, NoticeState, Pauses, Waiter};
 use crate::base::error::{Error, ErrorKind, Outcome, Result};
-use crate::names::binding::Binding;
+use crate::names::binding::{Binding, Urgency};
 use crate::names::handle::Handle;
 use crate::names::{Client, CloseDelay, Counter, WordAddress};
 
@@ -387,7 +387,8 @@ enum WaitEvent {
 impl Subscription {
     fn new(binding: Arc<Binding>, ticket: &Ticket<'_>) -> Self {
         let notices = binding.notices.changed.subscribe();
-        let answer = binding.watch(&[ticket.number, ticket.lease.units()]);
+        // Until the owner has this, a waiter that leaves costs the others its lease.
+        let answer = binding.watch(&[ticket.number, ticket.lease.units()], Urgency::Ahead);
         Self {
             binding,
             ticket: ticket.number,
