@@ -15,3 +15,4 @@ mod ipv6;
 mod leaks;
 mod limits;
 mod rdma_core;
+mod tables;

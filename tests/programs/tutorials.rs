@@ -43,6 +43,21 @@ fn the_log_keeps_each_writers_records_whole_and_in_order() {
     );
 }
 
+#[test]
+fn no_party_passes_the_barrier_before_all_have_arrived() {
+    let lines = demo("barrier");
+    assert_eq!(lines.len(), 20);
+    for (at, line) in lines.iter().enumerate() {
+        assert!(line.starts_with(&format!("round {}:", at / 4)), "{lines:?}");
+    }
+}
+
+#[test]
+fn the_cache_follows_its_table() {
+    let lines = demo("config_cache");
+    assert_eq!(lines, ["hello in blue", "hello in green", "hello in red"]);
+}
+
 /// A copy of the id service, its HTTP address, and the address of its counter.
 fn id_service(args: &str) -> (Process, SocketAddr, String) {
     let args = format!("--fabric {} --http 127.0.0.1:0 --block 8 {args}", fabric());

@@ -20,11 +20,11 @@ pub struct Ls {
 #[derive(Debug, clap::Args)]
 pub struct Target {
     /// The owner, as HOST:PORT, or the owners of a cluster with commas between
-    addr: Owners,
+    pub addr: Owners,
     /// The counter
-    name: String,
+    pub name: String,
     #[command(flatten)]
-    format: Format,
+    pub format: Format,
 }
 
 #[derive(Debug, clap::Args)]

@@ -16,6 +16,7 @@ mod parse;
 mod secret;
 mod serve;
 mod signals;
+mod watch;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -60,6 +61,8 @@ enum Command {
     Next(next::Args),
     /// Print a counter
     Get(counters::Target),
+    /// Print a counter now, and again at each change
+    Watch(counters::Target),
     /// Add to a counter, and print its prior value
     Add(counters::Add),
     /// Set a counter to NEW if it is OLD, and print its prior value
@@ -111,6 +114,7 @@ fn run(
             Command::Ls(args) => counters::ls(fabric, args).await,
             Command::Next(args) => next::run(fabric, args).await,
             Command::Get(args) => counters::get(fabric, args).await,
+            Command::Watch(args) => watch::run(fabric, args).await,
             Command::Add(args) => counters::add(fabric, args).await,
             Command::Cas(args) => counters::cas(fabric, args).await,
             Command::Lock(args) => lock::run(fabric, args).await,

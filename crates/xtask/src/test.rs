@@ -33,6 +33,7 @@ const NOT_IN_THE_GUEST: &[&str] = &[
     "next::it_prints",
     "secret::every_form",
     "state::",
+    "watch::every_form",
 ];
 /// The suites with tests that start an etcd, and what those need.
 const ETCD_SUITES: &[&str] = &["--test=cluster", "--test=command"];

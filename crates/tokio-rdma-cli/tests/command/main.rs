@@ -11,3 +11,4 @@ mod rig;
 mod secret;
 mod serve;
 mod state;
+mod watch;

@@ -57,6 +57,27 @@ fn each_uses_the_others_counters_list_and_benchmark() {
 
 #[test]
 #[ignore = "`cargo xtask released` builds the released command and runs this"]
+fn a_table_is_unknown_to_it_and_its_counters_can_be_watched() {
+    let (_directory, addr) = directory_with_a_table();
+    let listed = Released.run(&format!("ls {addr}")).success();
+    assert_eq!(listed, ["counter orders", "unknown settings"]);
+    assert_exit(
+        &Released.run(&format!("get {addr} settings")),
+        1,
+        "later release",
+    );
+
+    let (_server, released) = Released.serve("--counter orders=41");
+    for addr in [addr, released] {
+        let mut watch = Process::spawn(cli(&format!("watch {addr} orders")));
+        assert_eq!(watch.line(), "41");
+        Released.run(&format!("add {addr} orders")).success();
+        assert_eq!(watch.line(), "42");
+    }
+}
+
+#[test]
+#[ignore = "`cargo xtask released` builds the released command and runs this"]
 fn clients_of_both_take_turns_at_a_lock_under_either_owner() {
     const ROUNDS: usize = 3;
     const CLIENTS: [Version; 4] = [Released, Today, Released, Today];

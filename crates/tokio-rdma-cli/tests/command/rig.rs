@@ -11,6 +11,7 @@ use tempfile::TempDir;
 use test_support::{Ended, Process, command};
 use tokio::runtime::Runtime;
 use tokio_rdma::cm::{EventChannel, Id};
+use tokio_rdma::names::Directory;
 use tokio_rdma::{Access, Endpoint, Fabric, Listener, Options, Request, SharedRegion};
 
 pub const PROGRAM: &str = env!("CARGO_BIN_EXE_tokio-rdma");
@@ -137,6 +138,22 @@ impl Ids {
 
 pub fn listen(endpoint: &Endpoint) -> Listener {
     RUNTIME.block_on(endpoint.listen((ip(), 0))).unwrap()
+}
+
+/// An owner in this process, of the counter `orders` at 41 and the table `settings`.
+pub fn directory_with_a_table() -> (Directory, SocketAddr) {
+    let endpoint = endpoint();
+    let (directory, listener) = (Directory::new(&endpoint).unwrap(), listen(&endpoint));
+    let (addr, table) = (
+        listener.local_addr(),
+        directory.publish_table("settings", 1, 8, Access::READ),
+    );
+    RUNTIME.block_on(table).unwrap();
+    RUNTIME
+        .block_on(directory.publish_counter("orders", 41))
+        .unwrap();
+    RUNTIME.spawn(directory.serve(listener));
+    (directory, addr)
 }
 
 /// An address that nothing listens on. It stays bound, so that no other test is given it.

@@ -8,6 +8,7 @@ mod common;
 #[path = "../common/polling.rs"]
 mod polling;
 mod support;
+mod values;
 
 mod allocations;
 mod durable;
@@ -17,6 +18,7 @@ mod reconnect;
 mod runtimes;
 mod sequencer;
 mod strangers;
+mod tables;
 mod withdrawal;
 
 #[global_allocator]

@@ -8,6 +8,8 @@ mod lives;
 #[path = "../objects/support.rs"]
 mod objects;
 mod support;
+#[path = "../objects/values.rs"]
+mod values;
 
 mod callers;
 mod chaos;
@@ -18,4 +20,6 @@ mod leases;
 mod notices;
 mod restarts;
 mod stops;
+mod tables;
 mod waits;
+mod watching;

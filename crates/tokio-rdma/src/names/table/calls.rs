@@ -79,3 +79,36 @@ impl Description {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_call_is_fixed_may_grow_and_must_not_shrink() {
+        let write = |expected| Call::Write {
+            index: 5,
+            expected,
+            value: b"ab",
+        };
+        for (call, bytes) in [
+            (Call::Describe, &b"\x01"[..]),
+            (Call::Read(0x0102), b"\x02\0\0\x01\x02"),
+            (write(None), b"\x03\0\0\0\x05\0\0\0\0\0\0\0\0\0\0\0\0\x02ab"),
+            (
+                write(Some(7)),
+                b"\x03\0\0\0\x05\x01\0\0\0\0\0\0\0\x07\0\0\0\x02ab",
+            ),
+            (Call::Changes(9), b"\x04\0\0\0\0\0\0\0\x09"),
+        ] {
+            assert_eq!(call.encode(), bytes);
+            assert_eq!(Call::decode(&[bytes, b"later"].concat()).unwrap(), call);
+            assert!((0..bytes.len()).all(|len| Call::decode(&bytes[..len]).is_err()));
+        }
+        let bytes = b"\0\0\0\x03\0\0\x01\0\x01";
+        let description = Description::decode(bytes).unwrap();
+        assert_eq!(description.layout, Layout::new(3, 256).unwrap());
+        assert!(description.is_writable && description.encode() == bytes);
+        assert!(Description::decode(&[0xff; 9]).is_err());
+    }
+}

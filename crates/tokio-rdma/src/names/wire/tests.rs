@@ -44,6 +44,21 @@ fn requests() -> Vec<(Request, &'static [u8])> {
             Request::Reserve { id: 2, end: 0x0304 },
             b"\x07\0\0\0\0\0\0\0\x02\0\0\0\0\0\0\x03\x04",
         ),
+        (
+            Request::Call {
+                id: 2,
+                call: vec![7],
+            },
+            b"\x09\0\0\0\0\0\0\0\x02\0\0\0\x01\x07",
+        ),
+        (
+            Request::Piece(Piece {
+                more: true,
+                bytes: vec![7],
+            }),
+            b"\x0a\x01\0\0\0\x01\x07",
+        ),
+        (Request::NextPiece, b"\x0b"),
         (Request::Close(vec![]), b"\x03\0\0"),
         (
             Request::Heard(vec![1, 0x0203]),
@@ -74,6 +89,8 @@ fn replies() -> Vec<(Reply, &'static [u8])> {
             b"\xc2\0\0\0\0\0\0\0\x09\0\0\0\0\0\0\0\x04\0\0\0\0\0\0\0\x02",
         ),
         (Reply::StoreFailureNotice { id: 9, why: "no".into() }, b"\xc3\0\0\0\0\0\0\0\x09\x02no"),
+        (Reply::Called(vec![7]), b"\x8b\0\0\0\x01\x07"),
+        (Reply::Piece(Piece { more: false, bytes: vec![7] }), b"\x8c\0\0\0\0\x01\x07"),
         (Reply::StopNotice, b"\xc4"),
         (Reply::WithdrawalNotice(9), b"\xc0\0\0\0\0\0\0\0\x09"),
     ]
@@ -243,6 +260,20 @@ fn the_longest_messages_fit() {
     let failed = |text: String| Reply::Refused(Refusal::Failed(text));
     let cut = Reply::decode(&failed("é".repeat(200)).encode());
     assert_eq!(cut.unwrap(), failed("é".repeat(127)));
+}
+
+#[test]
+fn pieces_cannot_go_on_for_ever() {
+    let (mut pieces, more) = (Pieces::default(), true);
+    let mut join = |len| {
+        pieces.join(Piece {
+            more,
+            bytes: vec![0; len],
+        })
+    };
+    assert!(join(0).is_err());
+    assert_eq!(join(66_560).unwrap(), None);
+    assert!(join(1).is_err());
 }
 
 #[test]
