@@ -50,7 +50,7 @@
 //! | work on a peer's memory | [`RemoteAtomicU64`], [`RemoteRegion`], [`Batch`] |
 //! | run many atomics or READs in one call | [`Pipeline`] |
 //! | send and receive messages | [`Connection`](Connection#messages) |
-//! | open counters, locks and regions by name, and reconnect | [`names`] |
+//! | open counters, locks, tables and regions by name, wait for a change, and reconnect | [`names`] |
 //! | hand out unique ids, or take a lock across hosts | [`sync`] |
 //! | know what a failure did | [`Error::outcome`] |
 //! | drive the connection manager yourself | [`cm`] |

@@ -1,7 +1,8 @@
 //! Counters, locks, tables and regions that are opened by name.
 //!
 //! An owner publishes them in a [`Directory`], and a [`Client`] opens them. The owner's device runs
-//! each operation on an open object, and its CPU only answers requests and sends notices.
+//! each operation on an open object, and its CPU only answers requests, writes to tables and sends
+//! notices.
 //!
 //! ```
 //! use tokio_rdma::names::{Client, Directory};

@@ -1,5 +1,6 @@
 //! Peers that speak another format, a later one, or none.
 
+use futures::TryStreamExt;
 use tokio_rdma::names::{Client, Kind};
 use tokio_rdma::{Access, Connection, Descriptor, Endpoint, ErrorKind, Options, Result};
 
@@ -209,6 +210,51 @@ fn an_owner_whose_memory_goes_before_its_connection_has_disconnected() {
         assert_fails(orders.fetch_add(1).await, ErrorKind::Disconnected, &[]);
         let cause = client.connection().closed().await;
         assert_eq!(cause.kind(), ErrorKind::Disconnected);
+        Ok(())
+    });
+}
+
+/// The owner is played as one that has been paused in the middle of a write, or never rests.
+#[test]
+fn a_torn_copy_sends_a_reader_to_the_other_and_then_to_the_owner() {
+    run(async {
+        let (client, owner) = meet(WELCOME).await?;
+        let fields = b"\0\0\0\0\0\0\x01\x02\0\0\0\x03\0\0\0\x04blue";
+        let whole = [&0x8e4e_6782_da52_1ad8_u64.to_be_bytes()[..], fields].concat();
+        let region = endpoint().share(4 * 2 * 32, Access::READ)?;
+        region.write_slice(6 * 32, &whole[..27])?;
+        region.write_slice(7 * 32, &whole)?;
+        let part = owner.share(&region).await?.to_bytes();
+        let answer = |bytes: &[u8]| [&[0x8b, 0, 0, 0, bytes.len() as u8], bytes].concat();
+        let replies = [
+            [&b"\x81\0\0\0\0\0\0\0\x01\0\x01"[..], &part].concat(),
+            answer(b"\0\0\0\x04\0\0\0\x08\0"),
+            answer(b"\0\0\0\0\0\0\x01\x03\0\0\0\x03\0\0\0\x03red"),
+            answer(b"\0\0\0\0\0\0\x01\x03\0\0\0\x02\0\0\0\x03red"),
+            answer(b"\x01\0\0"),
+        ];
+        let _playing = tokio::spawn(async move {
+            for reply in replies {
+                owner.recv().await?;
+                owner.send_slice(&reply).await?;
+            }
+            Result::<_>::Ok(owner)
+        });
+        let table = client?.open_table("t").await?;
+        assert_eq!(&table.read(3).await?[..], b"blue");
+        region.write_slice(7 * 32 + 24, b"B")?;
+        assert_eq!(&table.read(3).await?[..], b"red");
+        assert_fails(
+            table.read(3).await,
+            ErrorKind::InvalidData,
+            &["another value"],
+        );
+        let mut changes = table.watch();
+        assert_fails(
+            changes.try_next().await,
+            ErrorKind::InvalidData,
+            &["forward"],
+        );
         Ok(())
     });
 }

@@ -75,11 +75,16 @@ fn what_a_table_cannot_take_is_refused_with_the_limit() {
         let raw = owner.raw_client().await?;
         let (id, region) = raw.open(5, "t").await?;
         assert_eq!(region.access(), Access::READ);
+        let ask = async |call: &[u8]| {
+            let request = [&[9][..], &id, &[0, 0, 0, call.len() as u8], call];
+            raw.ask(&request.concat()).await
+        };
         let write = [&[3, 0, 0, 0, 2][..], &[0; 13]].concat();
         for call in [&write[..], &[2, 0, 0, 0, 3], &[2], &[99]] {
-            let request = [&[9][..], &id, &[0, 0, 0, call.len() as u8], call].concat();
-            assert_eq!(raw.ask(&request).await?[0], 0x86, "{call:?}");
+            assert_eq!(ask(call).await?[0], 0x86, "{call:?}");
         }
+        let value = [&version.to_be_bytes()[..], b"\0\0\0\x02\0\0\0\x05whole"].concat();
+        assert_eq!(ask(&[2, 0, 0, 0, 2]).await?[5..], value);
         assert_eq!(table.read(2).await?.version(), version);
         Ok(())
     });

@@ -298,10 +298,9 @@ fn the_owner_lists_only_tickets_that_have_been_taken() {
     simulate(0..1, async |world| {
         let _guard = contender(&world, HOUR).await?.1.lock().await?;
         let raw = world.owner.raw_client().await?;
-        let (counter, lock) = (
-            raw.open(1, "orders").await?.0,
-            raw.open(2, "ledger").await?.0,
-        );
+        let memory = world.owner.endpoint.share(16, Access::ATOMIC)?;
+        world.owner.directory.publish_region("r", &memory).await?;
+        let (region, lock) = (raw.open(3, "r").await?.0, raw.open(2, "ledger").await?.0);
         for (id, arguments, reply) in [
             (lock, &[36_000, 1][..], 0x80),
             (lock, &[36_000, 2], 0x86),
@@ -309,7 +308,7 @@ fn the_owner_lists_only_tickets_that_have_been_taken() {
             (lock, &[0, 36_001], 0x86),
             (lock, &[u64::MAX, 1], 0x86),
             (lock, &[2], 0x86),
-            (counter, &[2, 1], 0x86),
+            (region, &[2, 1], 0x86),
             ([9; 8], &[2, 1], 0x86),
         ] {
             let mut request = [&[0x05][..], &id, &[0, arguments.len() as u8]].concat();

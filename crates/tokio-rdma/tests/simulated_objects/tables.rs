@@ -23,8 +23,7 @@ async fn publish(directory: &Directory, len: usize, max: usize) -> Result<OwnedT
 
 #[test]
 fn no_read_is_torn_or_stale_however_busy_the_writers_are() {
-    static EXTRA_READS: AtomicU64 = AtomicU64::new(0);
-    static QUESTIONS: AtomicU64 = AtomicU64::new(0);
+    static REPEATED: AtomicU64 = AtomicU64::new(0);
     for seed in seeds(48) {
         simulate([seed], async move |world| {
             let owned = publish(&world.owner.directory, 2, MAX).await?;
@@ -57,25 +56,20 @@ fn no_read_is_torn_or_stale_however_busy_the_writers_are() {
                 }
                 Result::<()>::Ok(())
             }));
-            let before = client.connection().stats();
             tokio::select! {
                 biased;
                 read = reading => read?,
                 _ = join_all([0, 1].map(&writing)) => unreachable!(),
             };
-            let after = client.connection().stats();
-            let questions = after.messages_received - before.messages_received;
-            let reads = after.operations - before.operations - questions;
-            QUESTIONS.fetch_add(questions, Relaxed);
-            EXTRA_READS.fetch_add(reads - 60, Relaxed);
+            let reads = client.connection().stats().bytes_read / (24 + MAX as u64);
+            REPEATED.fetch_add(reads - 60, Relaxed);
             Ok(())
         });
     }
-    let counts = [&EXTRA_READS, &QUESTIONS].map(|count| count.load(Relaxed));
-    println!("{counts:?} READs were repeated, and reads asked the owner");
+    println!("{REPEATED:?} READs were repeated");
     assert!(
-        counts[1] > 0 || seeds(48).count() < 48,
-        "too few READs tore"
+        REPEATED.load(Relaxed) > 0 || seeds(48) != (0..48),
+        "none tore"
     );
 }
 
