@@ -7,52 +7,44 @@ use tokio_rdma::names::{Client, Directory};
 
 use crate::guest::*;
 
-/// Soft-RoCE answers a repeated SEND with a bare acknowledgement of the latest request. If that is a
-/// READ whose reply was lost, it succeeds without its last packet, which may be its only one.
+/// With two long READs and a SEND in flight, about one round in twenty has a READ that succeeds
+/// without its last packets. That also fails the connection, so there are spare clients.
 #[test]
 fn no_read_is_wrong_on_a_link_that_cuts_them_short() {
+    const LEN: usize = 8000;
     alone(async {
-        let endpoint = endpoint();
+        let (endpoint, access) = (endpoint(), Access::READ | Access::WRITE);
         let directory = Directory::new(&endpoint).unwrap();
+        let owned = directory.publish_table("t", 2, LEN, access).await.unwrap();
         let listener = endpoint.listen((SERVER, 0)).await.unwrap();
-        let options = across().ack_timeout(Duration::from_millis(60));
-        let builder = Client::builder(&endpoint).options(options).reconnect(true);
-        let addr = listener.local_addr();
+        let (addr, mut clients) = (listener.local_addr(), Vec::new());
         tokio::spawn(directory.serve(listener));
-        let client = builder.connect(addr).await.unwrap();
-        let mut tables = Vec::new();
-        for len in [64, 1500] {
-            let name = len.to_string();
-            let owned = directory.publish_table(&name, 1, len, Access::READ).await;
-            tables.push((owned.unwrap(), client.open_table(&name).await.unwrap()));
+        for _ in 0..6 {
+            let options = across().ack_timeout(Duration::from_millis(60));
+            let client = Client::builder(&endpoint).options(options).connect(addr);
+            let client = client.await.unwrap();
+            clients.push((client.open_table("t").await.unwrap(), client.connection()));
         }
         let _impaired = [
-            Change::netem("veth1", "delay 1ms 1ms duplicate 50%"),
-            Change::netem("veth0", "loss 10%"),
+            Change::netem("veth1", "delay 1ms duplicate 50%"),
+            Change::netem("veth0", "delay 2ms 2ms"),
         ];
-        for (owned, table) in tables {
-            let (len, mut repeated) = (table.max_value_len(), 0);
-            // Nothing writes during a read, so only a READ that was cut short is repeated.
-            for round in 0..2000 {
-                let value = vec![round as u8; len];
-                let version = owned.write(0, &value).unwrap();
-                let connection = client.connection();
-                let before = connection.stats().bytes_read;
-                let (_, read) = tokio::join!(biased; client.list(), async {
-                    tokio::task::yield_now().await;
-                    table.read(0).await
-                });
-                match read {
-                    Ok(read) => assert_eq!((read.version(), &read[..]), (version, &value[..])),
-                    Err(error) => assert!(error.is_retryable(), "{error}"),
-                }
-                repeated += u32::from(connection.stats().bytes_read - before > 2 * len as u64);
-                if repeated == 2 {
-                    println!("of {round} reads of {len} bytes, 2 were cut short");
-                    break;
+        for (table, connection) in clients {
+            let mut right = 0;
+            for round in (0..=u8::MAX).take_while(|_| !connection.is_closed()) {
+                let version = owned.write(0, &[round; LEN]).unwrap();
+                let ended = tokio::join!(biased; table.read(0), table.read(0), table.write(1, b""));
+                for read in [ended.0, ended.1].into_iter().flatten() {
+                    assert_eq!(read.version(), version, "it is stale");
+                    assert!(read[..] == [round; LEN], "it is not whole");
+                    right += 1;
                 }
             }
-            assert_eq!(repeated, 2, "the link cuts no READ short");
+            // Nothing writes that value during a read, so any other READ was cut short.
+            if connection.stats().bytes_read / (24 + LEN as u64) > right {
+                return println!("a READ was cut short after {right} right ones");
+            }
         }
+        panic!("the link cuts no READ short");
     });
 }

@@ -4,20 +4,22 @@
 //! under `benches/model-card/run`.
 
 use std::time::{Duration, Instant};
-use std::{array, mem};
+use std::{array, mem, thread};
 
 use anyhow::{Result, ensure};
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt};
 use tokio::sync::mpsc;
-use tokio::time::sleep;
+use tokio::task::spawn_blocking;
 use tokio_rdma::names::{Client, Directory};
 use tokio_rdma::{Access, Endpoint, Fabric};
 
 const VALUE: [u8; 256] = [7; 256];
 /// Each figure is the median of this many runs.
 const ROUNDS: usize = 9;
-const READS: usize = 128_000;
+/// The sorts of read take many short turns, so that a slow moment slows them all.
+const READ_ROUNDS: usize = 101;
+const READS: usize = 12_800;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
@@ -37,53 +39,72 @@ async fn main() -> Result<()> {
     table.await?.write(0, &VALUE)?;
     for tasks in [1, 64] {
         let [rate, own_buffer, slice, named] =
-            medians(async || reads(&client, tasks).await).await?;
+            medians(READ_ROUNDS, async || reads(&client, tasks).await).await?;
         println!(
             "{tasks} tasks: {rate:.0} checked reads a second, which is {own_buffer:.2} of `read`, \
              {slice:.2} of `read_slice` and {named:.2} of a named region's `read_slice`"
         );
     }
 
-    let values = async |count| medians(async || values(&directory, &client, count).await).await;
-    let (few, many) = (values(10_000).await?, values(100_000).await?);
+    println!("\n10,000 and 100,000 values");
     let steps = [
         "publish and fill",
         "open and read each",
         "follow from the start",
     ];
-    compare("10,000 and 100,000 values", steps, few, many);
+    tenfold(steps, 10_000, async |count| {
+        values(&directory, &client, count).await
+    })
+    .await?;
 
     directory.publish_counter("n", 0).await?;
-    let [_, one] = watchers(&endpoint, &client, 1).await?;
-    println!("\nOne watcher hears of a change in {one:.2} ms");
-    let few = watchers(&endpoint, &client, 100).await?;
-    let many = watchers(&endpoint, &client, 1000).await?;
+    println!("\n100 and 1,000 watchers");
     let steps = ["connect and start", "the last hears of a change"];
-    compare("100 and 1,000 watchers", steps, few, many);
+    tenfold(steps, 100, async |count| {
+        watchers(&endpoint, &client, count).await
+    })
+    .await?;
+    let [_, hearing] = medians(ROUNDS, async || watchers(&endpoint, &client, 1).await).await?;
+    println!("\nOne watcher hears of a change in {hearing:.2} ms.");
     Ok(())
 }
 
 async fn medians<const N: usize>(
+    rounds: usize,
     mut run: impl AsyncFnMut() -> Result<[f64; N]>,
 ) -> Result<[f64; N]> {
     let mut runs = Vec::new();
-    for _ in 0..ROUNDS {
+    for _ in 0..rounds {
         runs.push(run().await?);
     }
-    Ok(array::from_fn(|figure| {
-        runs.sort_by(|a, b| a[figure].total_cmp(&b[figure]));
-        runs[ROUNDS / 2][figure]
-    }))
+    Ok(median_of_each(runs))
 }
 
-fn compare<const N: usize>(title: &str, steps: [&str; N], few: [f64; N], many: [f64; N]) {
-    println!("\n{title}");
-    for ((step, few), many) in steps.iter().zip(few).zip(many) {
-        println!(
-            "  {step:28}{few:8.2} ms {many:8.2} ms {:5.1} times",
-            many / few
-        );
+/// Prints how long each of `steps` takes for `count` and for ten times as many, which take turns.
+async fn tenfold<const N: usize>(
+    steps: [&str; N],
+    count: usize,
+    run: impl AsyncFn(usize) -> Result<[f64; N]>,
+) -> Result<()> {
+    let mut runs = Vec::new();
+    for _ in 0..ROUNDS {
+        runs.push((run(count).await?, run(10 * count).await?));
     }
+    for (at, step) in steps.iter().enumerate() {
+        let figures = runs
+            .iter()
+            .map(|(few, many)| [few[at], many[at], many[at] / few[at]]);
+        let [few, many, ratio] = median_of_each(figures.collect());
+        println!("  {step:28}{few:8.1} ms {many:8.1} ms {ratio:5.1} times");
+    }
+    Ok(())
+}
+
+fn median_of_each<const N: usize>(mut runs: Vec<[f64; N]>) -> [f64; N] {
+    array::from_fn(|figure| {
+        runs.sort_by(|a, b| a[figure].total_cmp(&b[figure]));
+        runs[runs.len() / 2][figure]
+    })
 }
 
 /// The milliseconds since `start`, which it sets to now.
@@ -186,10 +207,10 @@ async fn watchers(endpoint: &Endpoint, writer: &Client, count: usize) -> Result<
     }
     all_hear(counter.load().await?).await?;
     let (starting, mut pause) = (lap(start), Duration::from_millis(50));
-    let [hearing] = medians(async || {
+    let [hearing] = medians(5, async || {
         // Long enough for all to be asleep, and out of step with the owner's looks.
-        pause += Duration::from_millis(1);
-        sleep(pause).await;
+        pause += Duration::from_micros(400);
+        spawn_blocking(move || thread::sleep(pause)).await?;
         lap(start);
         all_hear(counter.fetch_add(1).await? + 1).await?;
         Ok([lap(start)])

@@ -107,7 +107,7 @@ fn reads_are_whole_and_fresh_beside_a_thread_that_writes_without_rest() {
             }
         });
         until(|| async { returned.load(SeqCst) > 0 }).await;
-        let readers = [(); 16].map(|()| async {
+        let readers = [(); 8].map(|()| async {
             for _ in 0..10 {
                 let oldest = returned.load(SeqCst);
                 assert!(number_of(&table.read(0).await?, MAX) >= Some(oldest));

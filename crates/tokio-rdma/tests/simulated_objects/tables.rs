@@ -8,7 +8,8 @@ use futures::future::{join_all, try_join_all};
 use futures::{StreamExt, TryStreamExt};
 use tokio::task::yield_now;
 use tokio::time::{sleep, timeout};
-use tokio_rdma::names::{Directory, OwnedTable};
+use tokio_rdma::names::{Client, Directory, OwnedTable};
+use tokio_rdma::testing::Profile;
 use tokio_rdma::{Access, ErrorKind, Outcome, Result};
 
 use crate::lives::*;
@@ -93,6 +94,31 @@ fn a_read_at_rest_is_one_read_and_nothing_of_the_owners() {
         client.connection().closed().await;
         world.network.heal(&host, &world.host);
         assert_eq!(&table.read(0).await?[..], b"blue");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_burst_of_long_reads_fits_into_little_locked_memory_on_either_transport() {
+    const LONG: usize = 60_000;
+    simulate(0..1, async |world| {
+        for profile in [Profile::default(), Profile::iwarp()] {
+            let host = || {
+                world
+                    .network
+                    .host_with(profile.clone().max_locked_memory(2 << 20))
+            };
+            let (owner, value) = (host(), value_of(1, LONG));
+            let endpoint = owner.endpoint();
+            let directory = Directory::new(&endpoint)?;
+            publish(&directory, 1, LONG).await?;
+            let _serving = Owner::serve(&endpoint, directory, address(&owner)).await?;
+            let client = Client::connect(&host().endpoint(), address(&owner)).await?;
+            let table = client.open_table("t").await?;
+            table.write(0, &value).await?;
+            let reads = try_join_all((0..100).map(|_| table.read(0))).await?;
+            assert!(reads.iter().all(|read| read[..] == value));
+        }
         Ok(())
     });
 }

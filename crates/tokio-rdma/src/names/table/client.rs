@@ -1,5 +1,6 @@
 //! A client's handle to a table.
 
+use std::fmt;
 use std::sync::Arc;
 
 use futures::Stream;
@@ -43,9 +44,11 @@ const READS: usize = 2 * COPIES;
 ///
 /// Dropping the future of any method is safe. A write that has not been sent yet is withdrawn; one
 /// that has is applied whole, and its result is lost.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Table {
     handle: Arc<Handle>,
+    /// Until the client reconnects, a read borrows this and takes no lock of its own.
+    first: Arc<Binding>,
     description: Description,
 }
 
@@ -55,13 +58,15 @@ impl Client {
         let handle = self.open(name, Kind::Table).await?;
         let answer = attempt!(handle, |binding| ask(&handle, &binding, Call::Describe)
             .await)?;
-        let (description, region) = (Description::decode(&answer)?, &handle.bound()?.parts[0]);
+        let (description, first) = (Description::decode(&answer)?, handle.bound()?);
+        let region = &first.parts[0];
         if region.len() < description.layout.region_len() || !region.access().contains(Access::READ)
         {
             return Err(malformed("its table does not fit its region"));
         }
         Ok(Table {
             handle,
+            first,
             description,
         })
     }
@@ -104,6 +109,15 @@ impl Table {
     pub async fn read(&self, index: usize) -> Result<Value> {
         let checked = self.description.layout.check(index, 0);
         checked.map_err(|error| failed("read", self.name(), error))?;
+        if self.first.is_current() {
+            match self.read_on(&self.first, index).await {
+                Err(error) => {
+                    let recovered = Box::pin(self.handle.recover(&self.first, error)).await;
+                    recovered.map_err(|error| self.handle.count(error))?;
+                }
+                read => return read,
+            }
+        }
         attempt!(self.handle, |binding| self.read_on(&binding, index).await)
     }
 
@@ -213,5 +227,11 @@ impl Table {
             news,
             has_more,
         })
+    }
+}
+
+impl fmt::Debug for Table {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Table({:?})", self.handle)
     }
 }

@@ -90,7 +90,7 @@ pub(super) fn take_value(decoder: &mut Decoder<'_>) -> Result<Value> {
     })
 }
 
-/// Prepares the target of a READ. Soft-RoCE can complete a READ that has brought nothing, and the
+/// Prepares the target of a READ. Soft-RoCE can cut a READ short, and if that brings nothing, the
 /// target may hold a whole copy from an earlier one.
 #[inline]
 pub(super) fn spoil(target: &mut [u8]) {
