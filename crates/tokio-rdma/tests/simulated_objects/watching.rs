@@ -117,21 +117,24 @@ fn no_waiter_of_one_client_misses_the_last_change() {
             let mut random = fastrand::Rng::with_seed(seed);
             host.set_delay(ms(random.u64(..3)));
             for _ in 0..8 {
-                let (seen, mut waiters) = (writer.load().await?, Vec::new());
-                let (count, mut value) = (random.u64(1..6), seen);
-                for _ in 0..count {
-                    let (counter, old) = (client.open_counter("orders").await?, value);
-                    let patience = ms(*random.choice(&[1, 2, 5, 1000, 1000]).unwrap());
-                    waiters.push(tokio::spawn(async move {
-                        let changed = timeout(patience, counter.wait_for(|now| now > old)).await;
-                        assert!(changed.is_ok() || patience < ms(1000), "it waits on {old}");
-                    }));
-                    sleep(ms(random.u64(..8))).await;
+                let (mut value, mut waiters) = (writer.load().await?, Vec::new());
+                for _ in 0..random.u64(1..6) {
                     value += random.u64(..2);
                     writer.store(value).await?;
+                    let counter = client.open_counter("orders").await?;
+                    let patience = ms(*random.choice(&[1, 2, 5, 5000, 5000]).unwrap());
+                    let waiting =
+                        async move { timeout(patience, counter.wait_for(|now| now > value)).await };
+                    waiters.push((value, tokio::spawn(waiting)));
+                    sleep(ms(random.u64(..8))).await;
                 }
-                writer.store(value + 1).await?;
-                try_join_all(waiters).await.unwrap();
+                for now in [value, value + 1] {
+                    writer.store(now).await?;
+                    sleep(ms(50)).await;
+                    for (seen, waiter) in &waiters {
+                        assert!(*seen == now || waiter.is_finished(), "it waits on {seen}");
+                    }
+                }
             }
             Ok(())
         });
