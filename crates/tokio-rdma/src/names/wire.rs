@@ -1,6 +1,7 @@
 //! The bytes of `docs/wire-names.md`. Decoding trusts no length and no count.
 
 mod fields;
+mod handshake;
 mod pieces;
 #[cfg(test)]
 mod tests;
@@ -9,30 +10,18 @@ use std::time::Duration;
 
 pub(super) use self::fields::{Decoder, put_bytes, put_list, put_text};
 use self::fields::{put_entry, put_fields, put_ids, put_millis, put_numbers, put_piece};
+pub(super) use self::handshake::*;
 pub(super) use self::pieces::{Piece, Pieces};
 use super::limit::Reserved;
 use super::{Entry, Kind, Refusal};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::memory::Descriptor;
 
-const MAGIC: [u8; 8] = *b"RDMANAME";
-const VERSION: u16 = 1;
-
 pub(super) const MAX_REQUEST_LEN: usize = 1024;
 pub(super) const MAX_REPLY_LEN: usize = 4096;
 /// The most ids in one request.
 pub(super) const MAX_IDS: usize = 120;
 
-/// Marks the optional part of a request to connect, in which a client says who it is.
-const CLIENT_TAG: [u8; 4] = *b"CLID";
-/// The bit by which an accept says that the owner takes [`Request::Watch`].
-const SENDS_NOTICES: u8 = 1;
-/// The bit by which an accept says that the owner has a store, and that a [`Trust`] follows.
-const HAS_STORE: u8 = 2;
-/// Takes the place of [`CLIENT_TAG`] when a client connects to apply to a gate.
-const APPLICATION_TAG: [u8; 4] = *b"AUTH";
-/// Where a request to connect has its [`Pass`].
-const PASS_OFFSET: usize = 40;
 /// The bit by which an Open says that the client heeds limits and the validity.
 const HEEDS_STORE: u8 = 1;
 /// Marks the optional part of an Opened, which is a [`Stored`].
@@ -40,38 +29,6 @@ const STORED_TAG: u8 = 1;
 
 /// A random number that a stored object keeps for as long as its values follow on from each other.
 pub(super) type Lineage = [u8; 16];
-/// A random number with which a gate lets one request to connect through.
-pub(super) type Pass = [u8; 16];
-
-/// A random number that tells a directory from all others, and so shows a restart of its owner.
-pub(super) type Incarnation = [u8; 16];
-
-/// Tells the connections of one reconnecting client from those of others, and puts them in order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct ConnectionId {
-    /// A random number that the client keeps.
-    pub(super) client: [u8; 16],
-    /// Higher in each attempt to connect.
-    pub(super) generation: u64,
-}
-
-/// What an accept says about the owner.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Welcome {
-    pub(super) incarnation: Incarnation,
-    pub(super) sends_notices: bool,
-    /// There is one if the owner has a store.
-    pub(super) trust: Option<Trust>,
-}
-
-/// How long an owner's life is valid.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Trust {
-    /// Just after a confirmation.
-    pub(super) period: Duration,
-    /// Now.
-    pub(super) left: Duration,
-}
 
 /// What an Opened says about an object that has a record in a store.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -154,102 +111,6 @@ pub(super) enum Reply {
     },
     StopNotice,
     UnknownNotice,
-}
-
-/// The private data of a request to connect: the oldest and the newest version that the client
-/// speaks, who it is if it reconnects, and the pass that a gate has given it.
-pub(super) fn hello(id: Option<ConnectionId>, pass: Option<Pass>) -> Vec<u8> {
-    let mut out = [&MAGIC[..], &VERSION.to_be_bytes(), &VERSION.to_be_bytes()].concat();
-    if let Some(ConnectionId { client, generation }) = id {
-        out.extend([&CLIENT_TAG[..], &client, &generation.to_be_bytes()].concat());
-    }
-    if let Some(pass) = pass {
-        out.resize(PASS_OFFSET, 0);
-        out.extend(pass);
-    }
-    out
-}
-
-/// The private data with which a client connects to apply to a gate.
-pub(super) fn application() -> Vec<u8> {
-    [&hello(None, None)[..], &APPLICATION_TAG].concat()
-}
-
-pub(super) fn is_applying(hello: &[u8]) -> bool {
-    (hello.get(MAGIC.len() + 4..)).is_some_and(|rest| rest.starts_with(&APPLICATION_TAG))
-}
-
-/// The pass in a [`hello`]. Zeros are padding.
-pub(super) fn read_pass(hello: &[u8]) -> Option<Pass> {
-    let pass = Decoder(hello.get(PASS_OFFSET..)?).array().ok();
-    pass.filter(|pass| *pass != Pass::default())
-}
-
-/// Who a [`hello`] says that it is from, if it does.
-pub(super) fn read_connection_id(hello: &[u8]) -> Option<ConnectionId> {
-    let after_versions = hello.get(MAGIC.len() + 4..)?;
-    let mut decoder = Decoder(after_versions.strip_prefix(&CLIENT_TAG)?);
-    Some(ConnectionId {
-        client: decoder.array().ok()?,
-        generation: decoder.u64().ok()?,
-    })
-}
-
-/// The private data of an accept.
-pub(super) fn welcome(incarnation: Incarnation, trust: Option<Trust>) -> Vec<u8> {
-    let flags = SENDS_NOTICES | trust.map_or(0, |_| HAS_STORE);
-    let mut out = [&MAGIC[..], &VERSION.to_be_bytes(), &incarnation, &[flags]].concat();
-    if let Some(Trust { period, left }) = trust {
-        put_millis(&mut out, period);
-        put_millis(&mut out, left);
-    }
-    out
-}
-
-/// The private data of a reject: the owner's versions, and a line for whoever prints it.
-pub(super) fn farewell() -> Vec<u8> {
-    [&hello(None, None)[..], b"named objects: use names::Client"].concat()
-}
-
-/// Checks that a [`hello`] or a [`farewell`] has a version in common with this end.
-pub(super) fn check_versions(data: &[u8]) -> Result<()> {
-    let Some(mut decoder) = data.strip_prefix(&MAGIC).map(Decoder) else {
-        return Err(invalid("the peer is not a client of named objects"));
-    };
-    let (oldest, newest) = (decoder.u16()?, decoder.u16()?);
-    match (oldest..=newest).contains(&VERSION) {
-        true => Ok(()),
-        false => Err(other_version(&format!("versions {oldest} to {newest}"))),
-    }
-}
-
-pub(super) fn read_welcome(data: &[u8]) -> Result<Welcome> {
-    let Some(mut decoder) = data.strip_prefix(&MAGIC).map(Decoder) else {
-        return Err(invalid(
-            "the peer accepts connections but publishes no named objects: it has to serve a \
-             `names::Directory`, as `tokio-rdma serve` does",
-        ));
-    };
-    match decoder.u16()? {
-        VERSION => {
-            let (incarnation, flags) = (decoder.array()?, decoder.u8().unwrap_or(0));
-            let trust = (flags & HAS_STORE != 0).then(|| decoder.trust());
-            Ok(Welcome {
-                incarnation,
-                sends_notices: flags & SENDS_NOTICES != 0,
-                trust: trust.transpose()?,
-            })
-        }
-        version => Err(other_version(&format!("version {version}"))),
-    }
-}
-
-fn other_version(theirs: &str) -> Error {
-    let message = format!(
-        "the peer speaks {theirs} of the format of named objects, and this end version {VERSION}: \
-         upgrade the older one"
-    );
-    Error::new(ErrorKind::Unsupported, message)
 }
 
 impl Request {
