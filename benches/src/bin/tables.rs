@@ -11,6 +11,7 @@ use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt};
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
+use tokio::time::sleep;
 use tokio_rdma::names::{Client, Directory};
 use tokio_rdma::{Access, Endpoint, Fabric};
 
@@ -194,6 +195,7 @@ async fn watchers(endpoint: &Endpoint, writer: &Client, count: usize) -> Result<
         }
         Ok(())
     };
+    let connections = endpoint.connection_count();
     let (start, mut clients) = (&mut Instant::now(), Vec::new());
     for _ in 0..count {
         let client = Client::connect(endpoint, writer.connection().peer_addr()).await?;
@@ -217,5 +219,9 @@ async fn watchers(endpoint: &Endpoint, writer: &Client, count: usize) -> Result<
     })
     .await?;
     try_join_all(clients.iter().map(Client::close)).await?;
+    // The next run is not to pay for the owner's share of that.
+    while endpoint.connection_count() > connections {
+        sleep(Duration::from_millis(10)).await;
+    }
     Ok([starting, hearing])
 }

@@ -210,16 +210,14 @@ impl Handle {
         let Some(session) = session.filter(|it| it.connection.is(binding.connection())) else {
             return Err(binding.connection().closed().await);
         };
-        session
-            .call(binding.id, call)
-            .await?
-            .map_err(|refusal| match refusal {
-                Refusal::Failed(why) => {
-                    let message = format!("the owner says {}", quoted(&why, 255));
-                    Error::new(ErrorKind::Rejected, message)
-                }
-                other => other.into_error(&self.name, self.kind),
-            })
+        let answer = session.call(binding.id, call).await?;
+        answer.map_err(|refusal| match refusal {
+            Refusal::Failed(why) => {
+                let message = format!("the owner says {}", quoted(&why, 255));
+                Error::new(ErrorKind::Rejected, message)
+            }
+            other => other.into_error(&self.name, self.kind),
+        })
     }
 
     /// Whether a new connection follows when the present one ends.

@@ -173,9 +173,9 @@ impl Session {
             Ok(_) => out_of_turn(),
             Err(error) => error,
         };
-        let outcome = match is_claimed.swap(true, Ordering::Relaxed) {
-            true => Outcome::Unknown,
-            false => Outcome::NotApplied,
+        let outcome = match claim(&is_claimed) {
+            true => Outcome::NotApplied,
+            false => Outcome::Unknown,
         };
         Err(error.of_operation("request", outcome))
     }
@@ -244,6 +244,11 @@ impl Drop for ClientHold {
     fn drop(&mut self) {
         let _ = self.commands.send(Command::Close(self.id));
     }
+}
+
+/// Says whether the caller is the first to claim a [`Question`].
+fn claim(is_claimed: &AtomicBool) -> bool {
+    !is_claimed.swap(true, Ordering::Relaxed)
 }
 
 fn out_of_turn() -> Error {

@@ -14,7 +14,7 @@ use futures::{FutureExt, StreamExt};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
-use super::{Answer, ClientHold, Command, Question, Session, out_of_turn};
+use super::{Answer, ClientHold, Command, Question, Session, claim, out_of_turn};
 use crate::api::connection::{Connection, Messages};
 use crate::base::error::{Error, ErrorKind, Outcome, Result};
 use crate::base::mutex::Mutex;
@@ -254,8 +254,7 @@ impl SessionTask {
             }
         }
         let mut questions = std::iter::from_fn(|| self.questions.pop_front());
-        let question = questions
-            .find(|it| !it.asker.is_closed() && !it.is_claimed.swap(true, Ordering::Relaxed))?;
+        let question = questions.find(|it| !it.asker.is_closed() && claim(&it.is_claimed))?;
         Some((question.request.clone(), Awaited::Question(question)))
     }
 

@@ -56,8 +56,8 @@ impl Client {
     /// Opens the table called `name`. See [cancel safety](Self#cancel-safety).
     pub async fn open_table(&self, name: &str) -> Result<Table> {
         let handle = self.open(name, Kind::Table).await?;
-        let answer = attempt!(handle, |binding| ask(&handle, &binding, Call::Describe)
-            .await)?;
+        let call = Call::Describe;
+        let answer = attempt!(handle, |binding| ask(&handle, &binding, call).await)?;
         let (description, first) = (Description::decode(&answer)?, handle.bound()?);
         let region = &first.parts[0];
         if region.len() < description.layout.region_len() || !region.access().contains(Access::READ)
@@ -75,13 +75,8 @@ impl Client {
 /// Makes a call that changes nothing, whatever becomes of it.
 async fn ask(handle: &Handle, binding: &Binding, call: Call<'_>) -> Result<Vec<u8>> {
     let answer = handle.call(binding, call.encode()).await;
-    answer.map_err(|error| {
-        failed(
-            "read",
-            &handle.name,
-            error.with_outcome(Outcome::NotApplied),
-        )
-    })
+    let answer = answer.map_err(|error| error.with_outcome(Outcome::NotApplied));
+    answer.map_err(|error| failed("read", &handle.name, error))
 }
 
 #[expect(clippy::len_without_is_empty, reason = "a table is never empty")]
@@ -192,10 +187,7 @@ impl Table {
             match (decoder.u8(), decoder.u64()) {
                 (Ok(1..), Ok(new)) => Ok(Ok(new)),
                 (Ok(0), Ok(found)) if expected.is_some() => Ok(Err(found)),
-                _ => {
-                    Err(malformed("it does not say that it has written")
-                        .with_outcome(Outcome::Unknown))
-                }
+                _ => Err(malformed("it gives no version").with_outcome(Outcome::Unknown)),
             }
         };
         (writing.await).map_err(|error| failed("write", self.name(), error))
