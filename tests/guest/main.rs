@@ -15,4 +15,5 @@ mod ipv6;
 mod leaks;
 mod limits;
 mod rdma_core;
+mod rsockets;
 mod tables;

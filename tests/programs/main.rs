@@ -1,6 +1,7 @@
 //! The examples' command lines, output, signals and exit statuses, on the fabric that
 //! `TOKIO_RDMA_FABRIC` names (`soft` unless set).
 
+mod streams;
 mod tutorials;
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};

@@ -50,6 +50,7 @@
 //! | work on a peer's memory | [`RemoteAtomicU64`], [`RemoteRegion`], [`Batch`] |
 //! | run many atomics or READs in one call | [`Pipeline`] |
 //! | send and receive messages | [`Connection`](Connection#messages) |
+//! | talk over a byte stream, as over TCP | [`stream`] |
 //! | open counters, locks, tables and regions by name, wait for a change, and reconnect | [`names`] |
 //! | hand out unique ids, or take a lock across hosts | [`sync`] |
 //! | know what a failure did | [`Error::outcome`] |
@@ -118,6 +119,7 @@ mod api;
 #[cfg(any(doc, doctest))]
 pub mod manual;
 pub mod names;
+pub mod stream;
 pub mod sync;
 #[cfg(feature = "testing")]
 pub mod testing;
@@ -136,4 +138,7 @@ pub use base::error::{Error, ErrorKind, Outcome, Result};
 pub use base::stats::Stats;
 pub use link::Depths;
 pub use memory::{Access, Buffer, BufferError, Descriptor, Domain};
+#[cfg(feature = "__internal")]
+#[doc(hidden)]
+pub use queue::stream::flow::fuzz::play as __fuzz_stream;
 pub use queue::{Message, Polling};

@@ -33,10 +33,12 @@ pages! {
     ordering: "ordering.md",
     performance: "performance.md",
     setup: "setup.md",
+    streams: "streams.md",
     #[cfg(any(feature = "testing", not(doctest)))]
     testing: "testing.md",
     troubleshooting: "troubleshooting.md",
     wire_formats: "wire-formats.md",
     wire_names: "wire-names.md",
     wire_soft: "wire-soft.md",
+    wire_streams: "wire-streams.md",
 }

@@ -11,6 +11,7 @@ const LAYERS: &[&[&str]] = &[
     &["link"],
     &["api"],
     &["names", "sync"],
+    &["stream"],
     &["testing", "manual"],
 ];
 

@@ -23,9 +23,10 @@ const EXAMPLES_SUITE: &str = "programs";
 /// The suite that also runs on the model card.
 const MODEL_CARD_SUITE: &str = "concurrency";
 /// The tests of the suite `api` that apply to iWARP, which has no atomics and no immediate data.
-const IWARP_TESTS: &str = "--include-ignored iwarp::";
+const IWARP_TESTS: &str = "--include-ignored iwarp:: streams::";
 /// For the C peers, and the programs of rdma-core that we talk to.
-const GUEST_SUITE_PACKAGES: &[&str] = &["gcc", "libc6-dev", "librdmacm-dev", "rdmacm-utils"];
+const GUEST_SUITE_PACKAGES: &[&str] =
+    &["gcc", "libc6-dev", "librdmacm-dev", "rdmacm-utils", "socat"];
 /// Tests of the command that start many processes, each of which takes an emulator seconds, to check
 /// what no device affects. The guest runs them only if a filter is given.
 const NOT_IN_THE_GUEST: &[&str] = &[

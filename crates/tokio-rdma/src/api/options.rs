@@ -101,6 +101,13 @@ impl Options {
         self
     }
 
+    /// The most bytes that a [stream](crate::stream) holds unread before the peer's writes wait,
+    /// from 4 KiB to 1 GiB. The default is 256 KiB. A stream locks one and a half times as much.
+    pub fn stream_buffer(mut self, bytes: usize) -> Self {
+        self.link.stream_buffer = bytes;
+        self
+    }
+
     /// Bytes for the peer's application, sent with the handshake.
     ///
     /// On InfiniBand and RoCE a request holds 56 bytes and an accept 196, of which an

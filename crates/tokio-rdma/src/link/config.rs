@@ -8,6 +8,7 @@ use tokio_rdma_device::{ConnectParams, Depths, PathParams};
 use super::codes;
 use crate::base::error::{Error, Result};
 use crate::memory::{Domain, Exposure};
+use crate::queue::stream;
 
 /// The most slots in a send or a receive queue.
 const MAX_QUEUE_DEPTH: u32 = 16_384;
@@ -20,6 +21,7 @@ pub(crate) struct LinkConfig {
     pub(crate) send_queue_depth: u32,
     pub(crate) combine: bool,
     pub(crate) receives: Receives,
+    pub(crate) stream_buffer: usize,
     pub(crate) private_data: Vec<u8>,
     pub(crate) offer: Option<Arc<Exposure>>,
     pub(crate) domain: Option<Domain>,
@@ -37,8 +39,13 @@ pub(crate) struct LinkConfig {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Receives {
     Off,
-    Pool { count: u32, size: usize },
+    Pool {
+        count: u32,
+        size: usize,
+    },
     Slots(u32),
+    /// The connection carries a byte stream, which takes every message.
+    Stream,
 }
 
 impl Receives {
@@ -46,6 +53,7 @@ impl Receives {
         match self {
             Self::Off => 0,
             Self::Pool { count, .. } | Self::Slots(count) => count,
+            Self::Stream => stream::RECEIVES,
         }
     }
 }
@@ -59,6 +67,7 @@ impl Default for LinkConfig {
             send_queue_depth: 128,
             combine: true,
             receives: Receives::Off,
+            stream_buffer: 256 << 10,
             private_data: Vec::new(),
             offer: None,
             domain: None,
@@ -87,12 +96,15 @@ impl LinkConfig {
         };
         queue("send_queue_depth", self.send_queue_depth)?;
         match self.receives {
-            Receives::Off => {}
+            Receives::Off | Receives::Stream => {}
             Receives::Slots(count) => queue("receive_slots", count)?,
             Receives::Pool { size, .. } if size > i32::MAX as usize => {
                 return refuse("receive_pool", &size, "under 2 GiB for one message");
             }
             Receives::Pool { count, .. } => queue("receive_pool", count)?,
+        }
+        if !(4 << 10..=1 << 30).contains(&self.stream_buffer) {
+            return refuse("stream_buffer", &self.stream_buffer, "from 4 KiB to 1 GiB");
         }
         if self.retry_count > 6 {
             return refuse(
@@ -120,6 +132,23 @@ impl LinkConfig {
         {
             Some((name, period)) => refuse(name, &period.unwrap_or_default(), "at least 1 ms"),
             None => Ok(()),
+        }
+    }
+
+    /// These settings, with those replaced that a byte stream needs for itself.
+    pub(crate) fn for_stream(&self) -> Self {
+        Self {
+            // A depth of 0 is left for `validate` to refuse.
+            send_queue_depth: match self.send_queue_depth {
+                0 => 0,
+                depth => depth.max(2 * stream::SEND_SLOTS),
+            },
+            receives: Receives::Stream,
+            private_data: Vec::new(),
+            offer: None,
+            domain: None,
+            rnr_retry_count: None,
+            ..self.clone()
         }
     }
 

@@ -20,7 +20,8 @@ use super::supervisor::Supervisor;
 use super::{Depths, LinkConfig, LinkContext, Receives, UNKNOWN_ADDR};
 use crate::base::capability::require_atomics;
 use crate::base::error::{Error, ErrorKind, Result, explain};
-use crate::memory::{Descriptor, DevicePd};
+use crate::memory::{Descriptor, DevicePd, Domain};
+use crate::queue::stream::{self, Hello, Rings};
 use crate::queue::{Queue, SendLimits};
 
 /// Tells a connection when its id is established, and when an event has ended it.
@@ -76,6 +77,8 @@ pub(crate) struct Handshake {
     /// On the passive side, what the peer asked for.
     request: Option<Greeting>,
     config: LinkConfig,
+    /// They are there if the link is to carry a byte stream.
+    rings: Option<Rings>,
     /// The runtime that drives the link's shard.
     runtime: Handle,
 }
@@ -106,15 +109,19 @@ impl Handshake {
         let offer_len = config.offer.as_ref().map_or(0, |_| Descriptor::SIZE);
         check_private_data(message, offer_len + config.private_data.len(), limit)?;
 
-        let pd = config
-            .domain
-            .as_ref()
-            .unwrap_or(&context.domain)
-            .on(&device)
-            .await?;
-        let mut private_data = match &config.offer {
-            Some(region) => region.expose(&pd).await?.to_bytes().to_vec(),
-            None => Vec::new(),
+        let (pd, rings) = if config.receives == Receives::Stream {
+            // In a domain of its own, no other peer can reach its rings.
+            let pd = Domain::new().on(&device).await?;
+            let rings = Rings::new(&pd, config.stream_buffer).await?;
+            (pd, Some(rings))
+        } else {
+            let domain = config.domain.as_ref().unwrap_or(&context.domain);
+            (domain.on(&device).await?, None)
+        };
+        let mut private_data = match (&rings, &config.offer) {
+            (Some(rings), _) => rings.hello().encode(),
+            (None, Some(region)) => region.expose(&pd).await?.to_bytes().to_vec(),
+            (None, None) => Vec::new(),
         };
         private_data.extend_from_slice(&config.private_data);
         let link = Link::open(context, id, pd, config).await?;
@@ -137,6 +144,7 @@ impl Handshake {
             position,
             request: request.cloned(),
             config: config.clone(),
+            rings,
             runtime: Handle::current(),
         })
     }
@@ -166,6 +174,7 @@ impl Handshake {
             position,
             request,
             mut config,
+            rings,
             runtime,
         } = self;
         let is_passive = request.is_some();
@@ -183,13 +192,22 @@ impl Handshake {
         link.queue.limit_fetches(fetch_limit(agreed, configured));
 
         let device = link.pd.device();
-        if is_passive && device.transport == Transport::Iwarp {
+        let mut limits = link.limits;
+        if let Some(rings) = rings {
+            let (hello, role) = (
+                Hello::decode(&peer.private_data)?,
+                (device.transport, is_passive),
+            );
+            link.queue.start_stream(rings, &hello, role, limits);
+            // A batch must not wait for slots that the stream may never give up.
+            limits.depth -= stream::SEND_SLOTS;
+        } else if is_passive && device.transport == Transport::Iwarp {
             config.keep_alive = None;
         }
         let established = Established {
             queue: Arc::clone(&link.queue),
             pd: Arc::clone(&link.pd),
-            limits: link.limits,
+            limits,
             atomic_refusal: require_atomics(device).err().or(agreement.refusal.clone()),
             read_refusal: agreement.refusal,
             receives: config.receives,

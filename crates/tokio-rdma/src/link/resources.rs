@@ -18,7 +18,9 @@ use crate::base::error::{Error, Result, explain};
 use crate::base::metrics::Gauged;
 use crate::base::runtime::Runtime;
 use crate::memory::{Borrower, DevicePd, Exposure, Membership, Payload, Pool, Shortage};
-use crate::queue::{Cells, CqReservation, PieceLimits, Queue, QueueParts, SendLimits, Supply};
+use crate::queue::{
+    Cells, CqReservation, PieceLimits, Queue, QueueParts, SendLimits, Supply, stream,
+};
 
 /// Segments in one request. Each one makes every slot of the send queue larger.
 const SEGMENTS: u32 = 8;
@@ -134,14 +136,16 @@ impl Link {
         };
         // One buffer more than can be posted, for the message that the reader is looking at.
         let batch = receive_depth as usize + 1;
-        let supply = match config.receives {
-            Receives::Pool { size, .. } => Some(Supply {
-                pool: Pool::private(size, 4 * batch),
-                pd: Arc::clone(&pd),
-                size,
-            }),
+        let size = match config.receives {
+            Receives::Pool { size, .. } => Some(size),
+            Receives::Stream => Some(stream::RECEIVE_SIZE),
             Receives::Off | Receives::Slots(_) => None,
         };
+        let supply = size.map(|size| Supply {
+            pool: Pool::private(size, 4 * batch),
+            pd: Arc::clone(&pd),
+            size,
+        });
         let pool = supply
             .as_ref()
             .map(|supply| (Arc::clone(&supply.pool), batch));

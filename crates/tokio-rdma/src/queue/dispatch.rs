@@ -199,6 +199,9 @@ impl Queue {
 
     /// Sends a probe that nobody waits for.
     pub(crate) fn probe(&self, probe: Operation) {
+        if (self.lock().stream.as_ref()).is_some_and(|stream| !stream.may_post) {
+            return;
+        }
         let cell = self.lanes.shared();
         let mut lane = cell.lock();
         if lane.phase == Phase::Open {

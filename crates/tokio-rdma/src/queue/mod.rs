@@ -7,6 +7,7 @@
 //!   work requests in one post.
 //! - A [`Shard`] is a completion queue that many queues share. Its *drivers* are the tasks that
 //!   guarantee progress, by posting and polling whatever the callers themselves have not.
+//! - A queue can also carry a byte [`stream`], which posts its own requests beside those of the lanes.
 //!
 //! # Locks
 //!
@@ -35,6 +36,7 @@ mod pipeline;
 mod recv;
 mod self_poll;
 mod send;
+pub(crate) mod stream;
 mod submit;
 mod update;
 

@@ -18,6 +18,7 @@ use super::lanes::Lanes;
 use super::mutex::{Mutex, MutexGuard, Padded};
 use super::recv::{ReceiveQueue, Supply};
 use super::send::{Cells, ChainEnd, Lane, SendLimits, SendQueue};
+use super::stream::Stream;
 use super::update::Updates;
 use crate::base::error::{Error, ErrorKind, explain};
 use crate::base::stats::Stats;
@@ -98,9 +99,11 @@ pub(super) struct State {
     pub(super) phase: Phase,
     pub(super) send: SendQueue,
     pub(super) receive: ReceiveQueue,
-    stats: Stats,
+    /// The byte stream that the queue carries, if any, which then takes every message.
+    pub(super) stream: Option<Box<Stream>>,
+    pub(super) stats: Stats,
     /// It is present until the teardown begins.
-    pair: Option<Box<dyn QueuePair>>,
+    pub(super) pair: Option<Box<dyn QueuePair>>,
     cause: Option<Error>,
     /// A request has failed, so no later completion vouches for those before it.
     has_failed_send: bool,
@@ -129,6 +132,7 @@ impl Queue {
             phase: Phase::Open,
             send: SendQueue::new(id, parts.limits, parts.cells, shard.callers_help()),
             receive: ReceiveQueue::new(id, parts.receive_depth, parts.supply),
+            stream: None,
             stats: Stats::default(),
             pair: Some(parts.pair),
             cause: None,
@@ -185,6 +189,16 @@ impl Queue {
                 self.schedule(lane);
             }
         }
+        if state.receive.depth > 0 {
+            self.publish_receiving(state);
+        }
+        if state.phase != Phase::Open || state.receive.is_starved() {
+            // This wakes a task of the library's, which is safe under the lock.
+            state.supervisor.take().into_iter().for_each(Waker::wake);
+        }
+    }
+
+    fn publish_receiving(&self, state: &mut State) {
         let is_receiving = state.phase < Phase::Stopped && state.receive.is_expecting();
         if is_receiving != state.is_receiving {
             state.is_receiving = is_receiving;
@@ -195,10 +209,6 @@ impl Queue {
             self.shard
                 .inbox(None)
                 .add_job(self.this.clone(), Job::Readers);
-        }
-        if state.phase != Phase::Open || state.receive.is_starved() {
-            // This wakes a task of the library's, which is safe under the lock.
-            state.supervisor.take().into_iter().for_each(Waker::wake);
         }
     }
 
@@ -227,6 +237,9 @@ impl Queue {
             {
                 state.fail_send(Some(explain::missing_result()));
             }
+        }
+        if state.stream.is_some() {
+            self.drive_stream(state, deferred);
         }
         self.offer_room(&mut state.send);
         self.publish(state);
@@ -312,6 +325,7 @@ impl Queue {
 
     /// Stops admitting operations.
     pub(crate) fn close(&self) {
+        self.close_stream();
         self.change(|state| state.phase = state.phase.max(Phase::Draining));
     }
 
@@ -377,6 +391,7 @@ impl Queue {
 
     fn is_drained(&self, state: &State) -> bool {
         state.admissions == 0
+            && state.stream.as_deref().is_none_or(Stream::is_drained)
             && state.send.in_flight().is_empty()
             && !self.lanes.iter().any(|lane| lane.lock().lane.has_waiting())
     }
@@ -421,6 +436,9 @@ impl Queue {
                 lane.lane.fail_all(&state.send, destroyed, &mut deferred);
             }
             state.send.end(destroyed);
+            if let Some(stream) = &mut state.stream {
+                stream.end(destroyed, &mut deferred);
+            }
             state.receive.end(destroyed, &mut deferred)
         });
         deferred.run();
@@ -438,7 +456,7 @@ impl State {
     }
 
     #[cold]
-    fn stop(&mut self, cause: Option<Error>) {
+    pub(super) fn stop(&mut self, cause: Option<Error>) {
         self.phase = self.phase.max(Phase::Stopped);
         let cause = cause.map(|cause| match cause.kind() {
             ErrorKind::PeerLost if self.port_was_down() => explain::port_down(),

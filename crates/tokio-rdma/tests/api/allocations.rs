@@ -3,8 +3,10 @@
 use std::time::Duration;
 
 use test_support::allocations;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_rdma::{Options, Result};
 
+use crate::streaming::stream_pair;
 use crate::support::*;
 
 /// Lists grow to their peak at moments that depend on timing, so a run of operations may start again
@@ -104,6 +106,23 @@ fn transfers_messages_and_short_batches_allocate_nothing() {
                 .await?)
         };
         assert_settles("batch", batch).await;
+        Ok(())
+    });
+}
+
+#[test]
+fn a_streams_writes_and_reads_allocate_nothing() {
+    run(async {
+        let options = Options::new().stream_buffer(8192);
+        let ends = tokio::sync::Mutex::new(stream_pair(&endpoint(), &endpoint(), &options).await?);
+        let exchange = || async {
+            let (client, server) = &mut *ends.lock().await;
+            client.write_all(&[1; 16]).await.unwrap();
+            client.write_all(&[2; 1000]).await.unwrap();
+            server.read_exact(&mut [0; 1016]).await.unwrap();
+            Ok(())
+        };
+        assert_settles("a stream", exchange).await;
         Ok(())
     });
 }

@@ -6,6 +6,8 @@ mod common;
 #[path = "../common/polling.rs"]
 #[allow(dead_code, reason = "this suite needs only `block_on`")]
 mod polling;
+#[path = "../common/streaming.rs"]
+mod streaming;
 mod support;
 
 mod addresses;
@@ -25,6 +27,7 @@ mod regions;
 mod runtimes;
 mod settings;
 mod staging;
+mod streams;
 mod teardown;
 mod transfers;
 mod trust;

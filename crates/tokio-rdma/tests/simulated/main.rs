@@ -7,6 +7,8 @@ mod history;
 #[path = "../common/polling.rs"]
 #[allow(dead_code, reason = "this suite has no plain threads")]
 mod polling;
+#[path = "../common/streaming.rs"]
+mod streaming;
 mod support;
 
 mod bursts;
@@ -24,5 +26,6 @@ mod posting;
 mod profiles;
 mod protection;
 mod send_order;
+mod streams;
 mod updates;
 mod waking;

@@ -134,6 +134,7 @@ impl Connection {
                 Err(Error::new(ErrorKind::TooLong, message))
             }
             Receives::Slots(_) => self.register(&mut buffer).await,
+            Receives::Stream => Err(carries_a_stream()),
             Receives::Off | Receives::Pool { .. } => Err(Error::invalid_input(
                 "this connection takes no buffers of yours: make it with `Options::receive_slots`",
             )),
@@ -157,9 +158,17 @@ impl Connection {
             Receives::Off => Err(Error::invalid_input(
                 "this connection does not receive: make it with `Options::receive_pool`",
             )),
+            Receives::Stream => Err(carries_a_stream()),
             _ => Ok(()),
         }
     }
+}
+
+pub(super) fn carries_a_stream() -> Error {
+    Error::invalid_input(
+        "this connection carries a byte stream, which takes all its messages and immediate data: \
+         use the stream",
+    )
 }
 
 /// The messages of a connection, from [`Connection::messages`].

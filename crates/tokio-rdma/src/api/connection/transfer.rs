@@ -4,9 +4,11 @@ use std::mem;
 
 use tokio_rdma_device::{Opcode, Transport};
 
+use super::messages::carries_a_stream;
 use super::staging::{Route, Step, Submission};
 use super::{Connection, Failure};
 use crate::base::error::{Error, ErrorKind, Result};
+use crate::link::Receives;
 use crate::memory::{Buffer, BufferError, Payload, Scratch};
 
 /// Whose memory an operation's bytes are in.
@@ -32,6 +34,9 @@ impl Connection {
                 link.atomic_refusal.clone().map_or(Ok(()), Err)?;
             }
             Opcode::Read { .. } => link.read_refusal.clone().map_or(Ok(()), Err)?,
+            _ if opcode.needs_receive() && link.receives == Receives::Stream => {
+                return Err(carries_a_stream());
+            }
             // Some iWARP devices refuse it at the post, which would end the connection.
             Opcode::Send { immediate: Some(_) }
             | Opcode::Write {

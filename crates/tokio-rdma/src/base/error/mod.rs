@@ -112,7 +112,7 @@ pub enum ErrorKind {
     OwnerRestarted,
     /// The lease on a lock has ended, and another client may hold it.
     LeaseLost,
-    /// The peer does not speak the format of named objects, or has broken it.
+    /// The peer does not speak the format of named objects or of streams, or has broken it.
     InvalidData,
     /// Anything else. A later release may give such an error a kind of its own.
     Other,

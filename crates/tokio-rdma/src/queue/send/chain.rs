@@ -39,10 +39,40 @@ pub(in crate::queue) enum ChainEnd {
 
 impl Chain {
     #[inline]
-    fn signal_last(&mut self) {
+    pub(in crate::queue) fn signal_last(&mut self) {
         if let Some(last) = self.requests.last_mut() {
             last.flags |= SendFlags::SIGNALED;
         }
+    }
+
+    /// Adds a request of a stream, which has no slot, and which the shared lane has to
+    /// [adopt](Lane::adopt). Credits vouch for the peer's receives, so a message that goes
+    /// unanswered has the deadline of a WRITE.
+    pub(in crate::queue) fn push_unowned(
+        &mut self,
+        send: &mut SendQueue,
+        opcode: Opcode,
+        flags: SendFlags,
+        segment: Option<Segment>,
+    ) {
+        let first_segment = self.segments.len() as u32;
+        self.segments.extend(segment);
+        self.requests.push(SendRequest {
+            id: send.ids.with_sequence(send.in_flight.tail()),
+            opcode,
+            flags,
+            segments: first_segment..self.segments.len() as u32,
+        });
+        send.in_flight.push_transfer(Posted {
+            verb: if opcode.fetches() {
+                Verb::Read
+            } else {
+                Verb::Write
+            },
+            lane: LaneId::SHARED,
+            slot: NIL,
+            len: segment.map_or(0, |segment| segment.len),
+        });
     }
 }
 

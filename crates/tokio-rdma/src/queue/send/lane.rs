@@ -99,6 +99,11 @@ impl Lane {
         self.slots.push(operation, role)
     }
 
+    /// Counts requests that have no slot as its own, until they are retired.
+    pub(in crate::queue) fn adopt(&mut self, requests: u32) {
+        self.posted += requests;
+    }
+
     /// Lets an operation run to its end with no future to claim it.
     pub(in crate::queue) fn abandon(&mut self, id: SlotId) {
         self.slots[id].abandoned = true;
@@ -321,7 +326,8 @@ impl Lane {
     /// keep-alive needs, so that an idle connection does not allocate for each.
     pub(in crate::queue) fn trim(&mut self) {
         let is_minimal = self.slots.len() == 1 && self.chain.requests.capacity() <= 4;
-        if self.slots.are_all_free() && !(self.id == LaneId::SHARED && is_minimal) {
+        if self.is_idle() && self.slots.are_all_free() && !(self.id == LaneId::SHARED && is_minimal)
+        {
             *self = Self::new(self.id);
         }
     }

@@ -15,7 +15,7 @@ mod wave;
 
 use smallvec::SmallVec;
 
-pub(super) use self::chain::ChainEnd;
+pub(super) use self::chain::{Chain, ChainEnd};
 pub(crate) use self::in_flight::Cells;
 pub(super) use self::in_flight::InFlight;
 pub(super) use self::lane::{Lane, LaneId};
@@ -127,13 +127,13 @@ impl SendQueue {
 
     /// How many more requests fit.
     #[inline(always)]
-    fn room(&self) -> u32 {
+    pub(super) fn room(&self) -> u32 {
         self.limits.depth - self.in_flight.len()
     }
 
     /// How many more READs and atomics fit.
     #[inline(always)]
-    fn room_to_fetch(&self) -> u32 {
+    pub(super) fn room_to_fetch(&self) -> u32 {
         let fetches = self.fetch_limit.saturating_sub(self.in_flight.fetches());
         self.room().min(fetches)
     }

@@ -1,0 +1,267 @@
+//! The credits, ring positions and closing of one stream, as a state machine without I/O or locks.
+
+#[cfg(any(test, feature = "__internal"))]
+pub(crate) mod fuzz;
+mod receiver;
+mod sender;
+#[cfg(test)]
+mod tests;
+
+use std::io;
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use tokio_rdma_device::Remote;
+
+pub(super) use self::receiver::CREDITS;
+use self::receiver::Receiver;
+use self::sender::Sender;
+use super::wire::{Header, Hello, TABLE_ENTRIES, Target, violation};
+use crate::base::error::{Error, Result};
+
+/// This end's target table, which the peer WRITEs. An entry is two words.
+pub(super) type Table = [AtomicU64; 2 * TABLE_ENTRIES as usize];
+
+/// A message to post: a WRITE of `body` to `remote`, and then the `header`.
+#[derive(Clone, Debug)]
+pub(super) struct Outgoing {
+    pub(super) header: Header,
+    pub(super) remote: Remote,
+    pub(super) body: Body,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Body {
+    Empty,
+    /// These offsets of the send ring.
+    Ring(Range<usize>),
+    /// An entry for the peer's target table.
+    Entry([u8; Target::SIZE]),
+}
+
+impl Outgoing {
+    fn bare(header: Header) -> Self {
+        Self {
+            header,
+            // Some cards treat the key 0 specially, though no device checks it at length 0.
+            remote: Remote { addr: 0, rkey: 1 },
+            body: Body::Empty,
+        }
+    }
+}
+
+/// What a call on the stream waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Goal {
+    /// There are bytes to read, or there never will be.
+    Read,
+    /// A byte can be written.
+    Write,
+    /// The device has all that was written.
+    Flush,
+    /// The peer has all that was written, and knows that no more will come.
+    Shutdown,
+}
+
+/// How far a SHUTDOWN or a DISCONNECT has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Notice {
+    Unasked,
+    Due,
+    Posted,
+    Acknowledged,
+}
+
+/// What the peer still does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Peer {
+    Writes,
+    OnlyReads,
+    HasClosed,
+}
+
+#[derive(Debug)]
+pub(super) struct Flow {
+    sender: Sender,
+    receiver: Receiver,
+    /// The entry of this end's table that the peer writes next.
+    next_entry: usize,
+    shutdown: Notice,
+    disconnect: Notice,
+    peer: Peer,
+    /// The peer has broken the protocol, so nothing more of it is believed.
+    is_broken: bool,
+}
+
+impl Flow {
+    pub(super) fn new(own: &Hello, peer: &Hello, send_ring: usize, longest_message: u32) -> Self {
+        Self {
+            sender: Sender::new(send_ring, longest_message, peer.limit, peer.buffer),
+            receiver: Receiver::new(own, peer),
+            next_entry: 1,
+            shutdown: Notice::Unasked,
+            disconnect: Notice::Unasked,
+            peer: Peer::Writes,
+            is_broken: false,
+        }
+    }
+
+    /// Takes the peer's next message, whose WRITE `carried` this many bytes if the transport tells.
+    /// After an error it ignores all further messages.
+    pub(super) fn receive(&mut self, word: u32, carried: Option<u32>, table: &Table) -> Result<()> {
+        if self.is_deaf() {
+            return Ok(());
+        }
+        let result = Header::decode(word).and_then(|header| self.apply(header, carried, table));
+        result.or_else(|error| self.refuse(error))
+    }
+
+    /// Takes a message that breaks the protocol, and gives the `error` back unless it is ignored.
+    pub(super) fn refuse(&mut self, error: Error) -> Result<()> {
+        if self.is_deaf() {
+            return Ok(());
+        }
+        self.is_broken = true;
+        Err(error)
+    }
+
+    fn is_deaf(&self) -> bool {
+        self.is_broken || self.peer == Peer::HasClosed
+    }
+
+    fn apply(&mut self, header: Header, carried: Option<u32>, table: &Table) -> Result<()> {
+        const ENTRY: u32 = Target::SIZE as u32;
+        match (header, carried) {
+            (Header::Data(_), _) if self.peer != Peer::Writes => {
+                return Err(violation("it sent data after it had shut its writing down"));
+            }
+            (Header::Data(len), _) if carried.is_none_or(|carried| carried == len) => {
+                self.receiver.arrive(len)?;
+            }
+            (Header::Credit { limit, is_bare }, None | Some(0 | ENTRY)) => {
+                self.sender.raise_limit(limit)?;
+                if carried.map_or(!is_bare, |carried| carried == ENTRY) {
+                    self.take_entry(table, carried.is_some())?;
+                }
+            }
+            (Header::Shutdown, None | Some(0)) => self.peer = Peer::OnlyReads,
+            (Header::Disconnect, None | Some(0)) => self.peer = Peer::HasClosed,
+            (header, carried) => {
+                let (word, carried) = (header.encode(), carried.unwrap_or_default());
+                return Err(violation(format_args!(
+                    "its message {word:#010x} came with {carried} bytes"
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// Moves the next entry from `table` to the sender. Unless the message `is_certain` to have
+    /// brought one, an entry that is still clear is left for a later message.
+    fn take_entry(&mut self, table: &Table, is_certain: bool) -> Result<()> {
+        let entry = &table.as_chunks::<2>().0[self.next_entry];
+        let [first, second] = entry.each_ref().map(|word| word.load(Ordering::Acquire));
+        if !is_certain && (first == 0 || second == 0) {
+            return Ok(());
+        }
+        entry
+            .iter()
+            .for_each(|word| word.store(0, Ordering::Relaxed));
+        self.next_entry = (self.next_entry + 1) % TABLE_ENTRIES as usize;
+        let mut bytes = [0; Target::SIZE];
+        bytes[..8].copy_from_slice(&first.to_ne_bytes());
+        bytes[8..].copy_from_slice(&second.to_ne_bytes());
+        let target = Target::decode(bytes, cfg!(target_endian = "big"));
+        self.sender.add_target(target)
+    }
+
+    /// The next message to post. They have to be posted, and [acknowledged](Self::acknowledge), in
+    /// this order.
+    pub(super) fn next_message(&mut self) -> Option<Outgoing> {
+        if self.is_silent() {
+            return None;
+        }
+        let expects_data = self.peer == Peer::Writes && self.disconnect == Notice::Unasked;
+        let credit = expects_data.then(|| self.receiver.next_message());
+        // An end that is due has flushed the sender, which therefore holds nothing back.
+        let message = credit.flatten().or_else(|| self.sender.next_message());
+        message.or_else(|| {
+            let (notice, header) = match (self.shutdown, self.disconnect) {
+                (Notice::Due, _) => (&mut self.shutdown, Header::Shutdown),
+                (_, Notice::Due) => (&mut self.disconnect, Header::Disconnect),
+                _ => return None,
+            };
+            *notice = Notice::Posted;
+            Some(Outgoing::bare(header))
+        })
+    }
+
+    /// Whether it has given its last message.
+    pub(super) fn is_silent(&self) -> bool {
+        self.is_deaf() || self.disconnect >= Notice::Posted
+    }
+
+    /// Notes that the oldest message in flight, which had `header`, has reached the peer.
+    pub(super) fn acknowledge(&mut self, header: Header) {
+        match header {
+            Header::Data(len) => self.sender.release(len),
+            Header::Credit { .. } => {}
+            Header::Shutdown => self.shutdown = Notice::Acknowledged,
+            Header::Disconnect => self.disconnect = Notice::Acknowledged,
+        }
+    }
+
+    /// Does what `goal` needs of this end.
+    pub(super) fn pursue(&mut self, goal: Goal) {
+        if matches!(goal, Goal::Flush | Goal::Shutdown) {
+            self.sender.flush();
+        }
+        if goal == Goal::Shutdown && self.disconnect == Notice::Unasked {
+            self.shutdown = self.shutdown.max(Notice::Due);
+        }
+    }
+
+    /// Ends both directions, behind all that has been written.
+    pub(super) fn close(&mut self) {
+        self.sender.flush();
+        self.disconnect = self.disconnect.max(Notice::Due);
+    }
+
+    /// Whether `goal` has been reached, or why it never will be. `None` means that it has to wait:
+    /// for the peer or, unless the connection `is_alive`, for the cause of its end.
+    pub(super) fn outcome(&self, goal: Goal, is_alive: bool) -> Option<io::Result<()>> {
+        let refuse = |why| Some(Err(io::Error::new(io::ErrorKind::BrokenPipe, why)));
+        let is_reached = match goal {
+            Goal::Read => self.receiver.has_unread() || self.peer != Peer::Writes,
+            Goal::Write if self.shutdown.max(self.disconnect) != Notice::Unasked => {
+                return refuse("cannot write: this end has shut its writing down");
+            }
+            _ if self.peer == Peer::HasClosed => {
+                if goal == Goal::Write || self.sender.has_waiting() {
+                    return refuse("cannot write: the peer has closed the stream");
+                }
+                true
+            }
+            Goal::Write => is_alive && self.sender.has_room(),
+            Goal::Flush => self.sender.is_empty() || (is_alive && !self.sender.has_waiting()),
+            Goal::Shutdown => self.shutdown.max(self.disconnect) == Notice::Acknowledged,
+        };
+        is_reached.then_some(Ok(()))
+    }
+
+    /// Accepts up to `wanted` bytes, which the caller must put at these offsets of the send ring.
+    /// No message that is in flight has any of them.
+    pub(super) fn reserve(&mut self, wanted: usize) -> Range<usize> {
+        self.sender.reserve(wanted)
+    }
+
+    /// The offsets in the receive ring of the bytes to read next. At the end there are none.
+    pub(super) fn unread(&self) -> Range<usize> {
+        self.receiver.unread()
+    }
+
+    /// Frees the first `len` of the [unread](Self::unread) bytes.
+    pub(super) fn consume(&mut self, len: usize) {
+        self.receiver.consume(len);
+    }
+}

@@ -1,0 +1,75 @@
+use super::fuzz::{End, finish, play};
+use super::*;
+
+#[test]
+fn seeded_scripts_keep_every_guarantee() {
+    let mut read = 0;
+    for seed in test_support::seeds(1000) {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let mut script = vec![0; rng.usize(..1500)];
+        rng.fill(&mut script);
+        let played = std::panic::catch_unwind(|| play(&script));
+        read += played.unwrap_or_else(|_| panic!("with the seed {seed}"));
+    }
+    assert!(read > 0, "no script got anywhere");
+}
+
+#[test]
+fn credits_outlast_the_wrap_of_their_count() {
+    for is_iwarp in [false, true] {
+        let mut ends = End::pair([4096; 2], 64, is_iwarp);
+        for _ in 0..1400 {
+            (0..100).for_each(|_| ends[0].write_flushed(1));
+            ends[0].write_flushed(1);
+            finish(&mut ends);
+        }
+        assert!(ends[1].read > 1 << 16);
+    }
+}
+
+/// What a new end says to `messages`, each a header and what it carried, with `entry` in its table.
+fn refusal(entry: Target, messages: &[(u32, u32)]) -> String {
+    let [mut end, _] = End::pair([1024; 2], 64, false);
+    let (last, earlier) = messages.split_last().unwrap();
+    let mut receive = |&(word, carried)| {
+        let entry = entry.encode(cfg!(target_endian = "big"));
+        end.fill_table(0, &[entry, entry].concat());
+        end.flow.receive(word, Some(carried), &end.table)
+    };
+    earlier.iter().try_for_each(&mut receive).unwrap();
+    let error = receive(last).unwrap_err();
+    // No end of stream is believed after a lie.
+    receive(&(Header::Shutdown.encode(), 0)).unwrap();
+    assert!(end.flow.is_silent());
+    assert_eq!(end.flow.peer == Peer::Writes, earlier != [(0xe000_0002, 0)]);
+    error.to_string()
+}
+
+#[test]
+fn each_wrong_length_credit_and_address_is_refused_by_name() {
+    let target = |addr, len| Target {
+        remote: Remote { addr, rkey: 1 },
+        len,
+    };
+    let (good, buffer) = (target(4096, 8), (0x8000_0080, 16));
+    let overrun = vec![(1, 1); usize::from(CREDITS) + 1];
+    for (entry, messages, phrase) in [
+        (good, &[(0, 0)][..], "0 bytes of data"),
+        (good, &[(1000, 1000), (25, 25)], "from 1 to 24 fit"),
+        (good, &[(1024, 1024), (1, 1)], "from 1 to 0 fit"),
+        (good, &[(8, 7)], "came with 7 bytes"),
+        (good, &overrun, "without a credit"),
+        (good, &[(0xe000_0002, 0), (1, 1)], "after it had shut"),
+        (good, &[(0xe000_0000, 4)], "came with 4 bytes"),
+        (good, &[(0xc000_0000, 0)], "the message 0xc0000000"),
+        (good, &[(0x8000_007f, 0)], "back from 128 to 127"),
+        (good, &[(0x8000_ffff, 0)], "back from 128 to 65535"),
+        (good, &[(0x8000_0080, 15)], "came with 15 bytes"),
+        (good, &[buffer, buffer], "not yet full"),
+        (target(4096, 0), &[buffer], "is empty"),
+        (target(u64::MAX - 4, 8), &[buffer], "the last address"),
+    ] {
+        let error = refusal(entry, messages);
+        assert!(error.contains(phrase), "no {phrase:?} in: {error}");
+    }
+}

@@ -1,0 +1,122 @@
+//! The registered memory of one stream.
+#![expect(
+    unsafe_code,
+    reason = "the CPU fills one part of the send ring while the device reads another"
+)]
+
+use std::ops::Range;
+use std::ptr;
+use std::sync::Arc;
+
+use futures::future::try_join;
+use tokio_rdma_device::{Access, Remote, Segment};
+
+use super::flow::{CREDITS, Table};
+use super::wire::{Hello, TABLE_ENTRIES, Target};
+use super::{MESSAGES_IN_FLIGHT, RECEIVES};
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::memory::{DevicePd, RegisteredMemory, WORD};
+
+/// The bytes that a message in flight may need beside the ring: an entry, and on iWARP its header.
+pub(super) const NOTE_SIZE: usize = Target::SIZE + WORD;
+
+#[derive(Debug)]
+pub(crate) struct Rings {
+    /// The receive ring, and then the target table. The peer can WRITE both at any moment.
+    pub(super) incoming: Arc<RegisteredMemory>,
+    rkey: u32,
+    /// The send ring, and then a note for each message in flight. No peer can reach it.
+    outgoing: Arc<RegisteredMemory>,
+    lkey: u32,
+    /// The size of the send ring, and of each half of the receive ring.
+    pub(super) half: usize,
+}
+
+impl Rings {
+    /// With a receive ring of at least `size` bytes.
+    pub(crate) async fn new(pd: &DevicePd, size: usize) -> Result<Self> {
+        let device = pd.device();
+        if device.max_queue_depth < RECEIVES || device.max_message < Target::SIZE as u32 {
+            let message = format!(
+                "device {} cannot carry a stream, which needs queues of {RECEIVES} requests and \
+                 messages of {} bytes",
+                device.name,
+                Target::SIZE
+            );
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        let half = size.div_ceil(2).next_multiple_of(WORD);
+        let writable = Access::LOCAL_WRITE | Access::REMOTE_WRITE;
+        let incoming = RegisteredMemory::zeroed(2 * half + size_of::<Table>(), writable)?;
+        let notes = MESSAGES_IN_FLIGHT * NOTE_SIZE;
+        let outgoing = RegisteredMemory::zeroed(half + notes, Access::LOCAL_WRITE)?;
+        let keys = try_join(incoming.register(pd), outgoing.register(pd)).await;
+        let (shared, private) = keys.map_err(|error| {
+            error.context("cannot register the stream's rings (`Options::stream_buffer`)")
+        })?;
+        Ok(Self {
+            incoming,
+            rkey: shared.rkey,
+            outgoing,
+            lkey: private.lkey,
+            half,
+        })
+    }
+
+    /// What the peer has to know of them.
+    pub(crate) fn hello(&self) -> Hello {
+        let target = |offset: usize, len| Target {
+            remote: Remote {
+                addr: self.incoming.memory().addr() + offset as u64,
+                rkey: self.rkey,
+            },
+            len,
+        };
+        Hello {
+            is_big_endian: cfg!(target_endian = "big"),
+            limit: CREDITS,
+            table: target(2 * self.half, TABLE_ENTRIES),
+            buffer: target(0, self.half as u32),
+        }
+    }
+
+    pub(super) fn table(&self) -> &Table {
+        let words = self.incoming.memory().words();
+        words.last_chunk().expect("the table ends the memory")
+    }
+
+    /// The offset of the note of the message with this `number`.
+    pub(super) fn note(&self, number: usize) -> usize {
+        self.half + number % MESSAGES_IN_FLIGHT * NOTE_SIZE
+    }
+
+    /// Copies `bytes` to `offset` in the send ring or the notes, and gives the offsets that they took.
+    ///
+    /// # Safety
+    ///
+    /// No request that is in flight may name a word that holds any of those offsets.
+    pub(super) unsafe fn put(&mut self, offset: usize, bytes: &[u8]) -> Range<usize> {
+        let (memory, end) = (self.outgoing.memory(), offset + bytes.len());
+        assert!(offset <= end && end <= memory.len());
+        // SAFETY: the range is inside the memory, which only this struct and the device can reach.
+        // The first is borrowed exclusively, and the caller vouches for the second.
+        unsafe {
+            ptr::copy_nonoverlapping(bytes.as_ptr(), memory.as_ptr().add(offset), bytes.len())
+        };
+        offset..end
+    }
+
+    /// Names `offsets` of the send ring or the notes to the device.
+    pub(super) fn segment(&self, offsets: Range<usize>) -> Segment {
+        Segment {
+            addr: self.outgoing.memory().addr() + offsets.start as u64,
+            len: offsets.len() as u32,
+            lkey: self.lkey,
+        }
+    }
+
+    /// Keeps what the device may still read for ever, because its queue pair was not destroyed.
+    pub(super) fn leak(&self) {
+        self.outgoing.memory().leak();
+    }
+}

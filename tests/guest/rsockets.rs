@@ -1,0 +1,124 @@
+//! Streams against librdmacm's rsockets: `rstream`, and a TCP program under the preload library.
+
+use std::fs;
+use std::time::Duration;
+
+use test_support::{Process, command};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio_rdma::ErrorKind;
+use tokio_rdma::stream::{RdmaListener, RdmaStream};
+
+use crate::guest::*;
+
+/// The iterations, count and size of a run. The first outlasts both ends' credits, and the second
+/// passes through both rings several times, in a size that lines up with neither.
+const RUNS: [[usize; 3]; 2] = [[2, 300, 100], [2, 3, 200_003]];
+
+/// `rstream`, which blocks where it would spin, and verifies all that it receives.
+fn rstream(role: &str, [iterations, count, size]: [usize; 3]) -> Process {
+    let args = format!("{role} -T b -T v -I {iterations} -C {count} -S {size}");
+    Process::spawn(command("rstream", &args))
+}
+
+/// Plays the other end of `rstream`. Each direction is a byte counter that runs on from 0.
+async fn play(mut stream: RdmaStream, is_client: bool, [iterations, count, size]: [usize; 3]) {
+    let counter = Vec::from_iter(0..=u8::MAX).repeat(size / 256 + 2);
+    let mut position = 0;
+    for (count, size) in [vec![(1, 16)], vec![(count, size); iterations]].concat() {
+        for is_writing in [is_client, !is_client] {
+            for index in 0..count {
+                let bytes = &counter[(position + index * size) % 256..][..size];
+                if is_writing {
+                    stream.write_all(bytes).await.unwrap();
+                    stream.flush().await.unwrap();
+                } else {
+                    let mut received = vec![0; size];
+                    stream.read_exact(&mut received).await.unwrap();
+                    assert!(received == bytes, "in message {index} after {position}");
+                }
+            }
+        }
+        position += count * size;
+    }
+    assert_eq!(
+        stream.read(&mut [0]).await.unwrap(),
+        0,
+        "it closes in order"
+    );
+}
+
+/// `rstream` prints its figures only if all has gone well.
+#[track_caller]
+fn assert_verified(rstream: Process) {
+    let lines = rstream.wait().success();
+    assert!(
+        lines.iter().any(|line| line.starts_with("custom")),
+        "{lines:?}"
+    );
+}
+
+#[test]
+fn rstream_verifies_our_bytes_as_a_client() {
+    beside_others(async {
+        let listener = RdmaListener::bind(&endpoint(), (SERVER, 0)).await.unwrap();
+        let role = format!(
+            "-s {SERVER} -b {CLIENT} -p {}",
+            listener.local_addr().port()
+        );
+        for run in RUNS {
+            let client = rstream(&role, run);
+            let (stream, _) = in_time(listener.accept()).await.unwrap();
+            in_time(play(stream, false, run)).await;
+            assert_verified(client);
+        }
+    });
+}
+
+#[test]
+fn rstream_verifies_our_bytes_as_a_server() {
+    beside_others(async {
+        // It cannot tell which port it took, so these lie below those that the kernel gives out.
+        for (port, run) in (7473..).zip(RUNS) {
+            let server = rstream(&format!("-b {SERVER} -p {port}"), run);
+            let (endpoint, options) = (endpoint(), across());
+            // Nor does it say when it listens.
+            let stream = in_time(async {
+                loop {
+                    match RdmaStream::connect_with(&endpoint, (SERVER, port), &options).await {
+                        Err(error) if error.kind() == ErrorKind::NotListening => {}
+                        connected => break connected.unwrap(),
+                    }
+                    tokio::time::sleep(Duration::from_millis(100)).await;
+                }
+            });
+            in_time(play(stream.await, true, run)).await;
+            assert_verified(server);
+        }
+    });
+}
+
+/// The preload library falls back to TCP, so it matters that our end sees the bytes.
+#[test]
+fn socat_talks_to_us_under_the_preload_library_and_half_closes() {
+    beside_others(async {
+        let listener = RdmaListener::bind(&endpoint(), (SERVER, 0)).await.unwrap();
+        let (request, file) = (
+            "0123456789\n".repeat(50_000),
+            tempfile::NamedTempFile::new(),
+        );
+        let file = file.unwrap();
+        fs::write(&file, &request).unwrap();
+        let (path, addr) = (file.path().display(), listener.local_addr());
+        let mut socat = command("socat", &format!("-t 100 OPEN:{path}!!STDOUT TCP4:{addr}"));
+        socat.env("LD_PRELOAD", shell("ls /usr/lib/*/rsocket/librspreload.so"));
+        let socat = Process::spawn(socat);
+
+        let (mut stream, _) = in_time(listener.accept()).await.unwrap();
+        let mut received = String::new();
+        in_time(stream.read_to_string(&mut received)).await.unwrap();
+        assert!(received == request);
+        stream.write_all(b"after your end\n").await.unwrap();
+        in_time(stream.shutdown()).await.unwrap();
+        assert_eq!(socat.wait().success(), ["after your end"]);
+    });
+}
