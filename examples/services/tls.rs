@@ -59,6 +59,10 @@ enum Role {
 async fn main() -> Result<()> {
     let args = Args::parse();
     let endpoint = Endpoint::builder().fabric(args.fabric).build()?;
+    #[allow(
+        deprecated,
+        reason = "post-quantum key exchange needs a large C library"
+    )]
     let provider = Arc::new(ring::default_provider());
     match args.role {
         Role::Server { listen, cert, key } => {

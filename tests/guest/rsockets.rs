@@ -109,7 +109,8 @@ fn socat_talks_to_us_under_the_preload_library_and_half_closes() {
         let file = file.unwrap();
         fs::write(&file, &request).unwrap();
         let (path, addr) = (file.path().display(), listener.local_addr());
-        let mut socat = command("socat", &format!("-t 100 OPEN:{path}!!STDOUT TCP4:{addr}"));
+        // The socket comes first, because the library of rdma-core 44 crashes in an earlier `fcntl`.
+        let mut socat = command("socat", &format!("-t 100 TCP4:{addr} OPEN:{path}!!STDOUT"));
         socat.env("LD_PRELOAD", shell("ls /usr/lib/*/rsocket/librspreload.so"));
         let socat = Process::spawn(socat);
 

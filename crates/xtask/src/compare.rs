@@ -6,6 +6,7 @@ mod model_card;
 mod perftest;
 mod programs;
 mod site;
+mod streams;
 
 use std::net::SocketAddr;
 
@@ -15,7 +16,7 @@ pub use self::programs::release_build;
 use self::site::{Rate, Site};
 use crate::debian;
 
-/// Measures this library beside tuned C, perftest, async-rdma and rdma-io
+/// Measures this library beside tuned C, perftest, rstream, async-rdma and rdma-io
 ///
 /// Without an option, every table is printed. That of the model card is measured on this host. The
 /// others run on a card if there is one, else in one boot of the guest on the instruction clock, and
@@ -34,6 +35,9 @@ pub struct Args {
     /// READ and WRITE of 64 KiB against perftest
     #[arg(long)]
     transfers: bool,
+    /// Byte streams against rstream and rdma-io, and by themselves on the model card
+    #[arg(long)]
+    streams: bool,
     /// For the model card's benchmark: `--rounds N`, and parts of the names of the cases to run
     #[arg(last = true, value_name = "ARG", requires = "model_card")]
     model_card_args: Vec<String>,
@@ -48,14 +52,18 @@ const WINDOWS: [u64; 3] = [1, 16, 64];
 const CARD_FACTOR: u64 = 100;
 
 pub fn main(args: Args) -> Result<()> {
-    let all = !(args.model_card || args.quick || args.peers || args.transfers);
-    let [quick, peers, transfers] =
-        [args.quick, args.peers, args.transfers].map(|part| part || all);
+    let all = !(args.model_card || args.quick || args.peers || args.transfers || args.streams);
+    let [quick, peers, transfers, streams] =
+        [args.quick, args.peers, args.transfers, args.streams].map(|part| part || all);
     if !args.staged {
-        let (on_model, on_device) = (args.model_card || all, quick || peers || transfers);
+        let (on_model, on_device) = (
+            args.model_card || all,
+            quick || peers || transfers || streams,
+        );
         let mut targets = Vec::from_iter(on_device.then_some("--example=counter_server"));
         targets.extend(transfers.then_some("--bench=suite"));
         targets.extend(on_model.then_some(model_card::TARGET));
+        targets.extend(streams.then_some(streams::TARGET));
         let stage = programs::stage(&targets)?;
         if on_model {
             model_card::print_table(&stage, &args.model_card_args)?;
@@ -67,13 +75,17 @@ pub fn main(args: Args) -> Result<()> {
         if peers || transfers {
             debian::install(&["perftest"])?;
         }
-        if peers {
-            programs::add_peers(&stage)?;
+        if peers || streams {
+            programs::add_peers(&stage, peers)?;
+        }
+        if streams {
+            streams::print_on_model_card(&stage)?;
         }
         let parts = [
             (quick, "--quick"),
             (peers, "--peers"),
             (transfers, "--transfers"),
+            (streams, "--streams"),
         ];
         let parts = Vec::from_iter(
             parts
@@ -96,6 +108,9 @@ pub fn main(args: Args) -> Result<()> {
     }
     if transfers {
         print_transfers(site)?;
+    }
+    if streams {
+        streams::print_tables(site)?;
     }
     Ok(())
 }

@@ -21,7 +21,7 @@ pub fn main(args: Args) -> Result<()> {
         return talk(&Site::find()?);
     }
     let stage = programs::stage(&["--bin=mirror"])?;
-    programs::add_peers(&stage)?;
+    programs::add_peers(&stage, true)?;
     programs::run_on_device(&stage, "interop", &[], None)
 }
 

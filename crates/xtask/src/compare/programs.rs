@@ -38,12 +38,14 @@ pub fn add_c(stage: &Stage, source: &str, name: &str) -> Result<()> {
     process::run(gcc.args(["-lrdmacm", "-libverbs"]))
 }
 
-pub fn add_peers(stage: &Stage) -> Result<()> {
-    process::heading("Building async-rdma and rdma-io, which takes minutes the first time");
+/// Builds the programs of rdma-io, and perhaps of async-rdma.
+pub fn add_peers(stage: &Stage, with_async_rdma: bool) -> Result<()> {
+    process::heading("Building the peers, which takes minutes the first time");
     debian::install(&["gcc", "make"])?;
     let mut build = cargo::command("build");
     build
         .args(["--release", "--locked"])
+        .args((!with_async_rdma).then_some("--no-default-features"))
         .env("LIBCLANG_PATH", debian::libclang()?);
     stage.build(build.current_dir(cargo::root().join("benches/peers")))?;
     Ok(())

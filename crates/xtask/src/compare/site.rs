@@ -20,7 +20,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// Reads the programs here, and their libraries, into memory. While the guest waits for a file, its
 /// instruction clock leaps from timer to timer.
 const PRELOAD: &str = "\
-set -- ./* $(type -P ib_{atomic,read,write}_bw) /usr/lib/*/librdmacm.so.1 /usr/lib/*/libibverbs/*.so
+set -- ./* $(type -P ib_{atomic,read,write}_bw rstream rdma) /usr/lib/*/librdmacm.so.1 /usr/lib/*/libibverbs/*.so
 ldd \"$@\" | grep -o ' /[^ ]*' | sort -u | xargs cat \"$@\" /etc/libibverbs.d/* >/dev/null";
 
 /// This host's RDMA device, and the directory of the programs that use it.
@@ -137,16 +137,21 @@ impl Site {
 
     /// The rate of a program that prints `ops/s = RATE` or `RATE ops/s`.
     pub fn rate(&self, line: &str) -> Result<Rate> {
-        median(|| {
-            let rate = self.run(line)?.map(|output| {
-                let (before, after) = output.rsplit_once("ops/s").unwrap_or_default();
-                let rate = after.strip_prefix(" =").unwrap_or(before);
-                let rate = rate.split_whitespace().last().and_then(|n| n.parse().ok());
-                rate.with_context(|| format!("`{line}` printed no rate:\n{output}"))
-            });
-            rate.transpose()
-        })
+        median(|| self.rate_once(line))
     }
+
+    /// The rate of one run, or `None` if it hangs.
+    pub fn rate_once(&self, line: &str) -> Result<Option<f64>> {
+        let rate = self.run(line)?.map(|output| rate_in(&output)).transpose();
+        rate.with_context(|| format!("`{line}`"))
+    }
+}
+
+pub fn rate_in(output: &str) -> Result<f64> {
+    let (before, after) = output.rsplit_once("ops/s").unwrap_or_default();
+    let rate = after.strip_prefix(" =").unwrap_or(before);
+    let rate = rate.split_whitespace().last().and_then(|n| n.parse().ok());
+    rate.with_context(|| format!("it printed no rate:\n{output}"))
 }
 
 /// One hang makes the figure a hang.
