@@ -7,7 +7,7 @@ use clap::Parser;
 use tokio::io::{self, AsyncWriteExt, BufReader};
 use tokio::runtime::Runtime;
 use tokio_rdma::stream::RdmaStream;
-use tokio_rdma::{Endpoint, Fabric};
+use tokio_rdma::{Endpoint, ErrorKind, Fabric};
 
 const BUFFER: usize = 64 << 10;
 
@@ -51,7 +51,9 @@ async fn run(args: Args) -> io::Result<()> {
     tokio::select! {
         biased;
         uploaded = upload => uploaded??,
-        _ = connection.closed() => {}
+        cause = connection.closed() => if cause.kind() != ErrorKind::Disconnected {
+            return Err(cause.into());
+        },
     }
     // The peer is told before the process ends. All has been delivered, whatever this gives.
     let _ = connection.close().await;

@@ -47,7 +47,7 @@ use crate::queue::Queue;
 /// | `read` | There are bytes. It gives none only once the peer has shut down or dropped its end. If the peer has gone in any other way, the bytes that arrived are followed by an error. |
 /// | `write` | The peer has room for some of the bytes. Short writes that follow each other share a request. |
 /// | `flush` | The device has all that was written. |
-/// | `shutdown` | The peer has all that was written, and the end behind it. This end can still read. |
+/// | `shutdown` | The peer has all that was written, and the end behind it, or has closed. This end can still read. |
 ///
 /// Dropping it sends what was written and closes both directions, in the background. Await
 /// `shutdown` before the runtime or the process ends, because that cuts the stream off.
