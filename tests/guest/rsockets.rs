@@ -3,8 +3,10 @@
 use std::fs;
 use std::time::Duration;
 
+use futures::FutureExt;
 use test_support::{Process, command};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::task::unconstrained;
 use tokio_rdma::ErrorKind;
 use tokio_rdma::stream::{RdmaListener, RdmaStream};
 
@@ -97,29 +99,51 @@ fn rstream_verifies_our_bytes_as_a_server() {
     });
 }
 
-/// The preload library falls back to TCP, so it matters that our end sees the bytes.
+/// socat under the preload library, between a new stream and `other`. That library can fall back to
+/// TCP, so it matters that our end is the one to answer.
+async fn socat(flags: &str, other: &str) -> (Process, RdmaStream) {
+    let listener = RdmaListener::bind(&endpoint(), (SERVER, 0)).await.unwrap();
+    // The socket comes first, because the library of rdma-core 44 crashes in an earlier `fcntl`.
+    let args = format!("{flags} TCP4:{} {other}", listener.local_addr());
+    let mut socat = command("socat", &args);
+    socat.env("LD_PRELOAD", shell("ls /usr/lib/*/rsocket/librspreload.so"));
+    let socat = Process::spawn(socat);
+    (socat, in_time(listener.accept()).await.unwrap().0)
+}
+
 #[test]
 fn socat_talks_to_us_under_the_preload_library_and_half_closes() {
     beside_others(async {
-        let listener = RdmaListener::bind(&endpoint(), (SERVER, 0)).await.unwrap();
-        let (request, file) = (
-            "0123456789\n".repeat(50_000),
-            tempfile::NamedTempFile::new(),
-        );
-        let file = file.unwrap();
+        let request = "0123456789\n".repeat(50_000);
+        let file = tempfile::NamedTempFile::new().unwrap();
         fs::write(&file, &request).unwrap();
-        let (path, addr) = (file.path().display(), listener.local_addr());
-        // The socket comes first, because the library of rdma-core 44 crashes in an earlier `fcntl`.
-        let mut socat = command("socat", &format!("-t 100 TCP4:{addr} OPEN:{path}!!STDOUT"));
-        socat.env("LD_PRELOAD", shell("ls /usr/lib/*/rsocket/librspreload.so"));
-        let socat = Process::spawn(socat);
-
-        let (mut stream, _) = in_time(listener.accept()).await.unwrap();
+        let input = format!("OPEN:{}!!STDOUT", file.path().display());
+        let (socat, mut stream) = socat("-t 100", &input).await;
         let mut received = String::new();
         in_time(stream.read_to_string(&mut received)).await.unwrap();
         assert!(received == request);
         stream.write_all(b"after your end\n").await.unwrap();
         in_time(stream.shutdown()).await.unwrap();
         assert_eq!(socat.wait().success(), ["after your end"]);
+    });
+}
+
+/// rsockets posts one receive for each credit, and none for SHUTDOWN or DISCONNECT.
+#[test]
+fn a_stopped_reader_in_c_holds_up_no_close_and_loses_nothing() {
+    beside_others(async {
+        let (socat, mut stream) = socat("-u", "STDOUT").await;
+        socat.signal(libc::SIGSTOP);
+        let (mut lines, connection) = (0, stream.connection().clone());
+        while let Some(written) = unconstrained(stream.write_u8(b'\n')).now_or_never() {
+            written.unwrap();
+            in_time(stream.flush()).await.unwrap();
+            lines += 1;
+        }
+        assert!(lines > 300, "{lines} messages");
+        in_time(stream.shutdown()).await.unwrap();
+        in_time(connection.close()).await.unwrap();
+        socat.signal(libc::SIGCONT);
+        assert_eq!(socat.wait().success().len(), lines);
     });
 }

@@ -37,8 +37,7 @@ async fn main() -> Result<()> {
         count: count.parse()?,
         rounds: rounds.parse()?,
     };
-    // Its rings hold at most 64 KiB, and their default message of 1,500 bytes suits only short writes.
-    let max_message_size = job.size.clamp(1500, 32 << 10);
+    // The rings have the best size of message that works. With longer ones the stream can end early.
     match transport.as_str() {
         "send-recv" => {
             let config = SendRecvConfig {
@@ -49,7 +48,6 @@ async fn main() -> Result<()> {
         }
         "credit-ring" => {
             let config = CreditRingConfig {
-                max_message_size,
                 max_inline_data: INLINE,
                 ..CreditRingConfig::default()
             };
@@ -57,7 +55,7 @@ async fn main() -> Result<()> {
         }
         "read-ring" => {
             let config = ReadRingConfig {
-                max_message_size,
+                max_message_size: job.size.clamp(1500, 8192),
                 max_inline_data: INLINE,
                 ..ReadRingConfig::default()
             };

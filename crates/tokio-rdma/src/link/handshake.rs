@@ -194,11 +194,8 @@ impl Handshake {
         let device = link.pd.device();
         let mut limits = link.limits;
         if let Some(rings) = rings {
-            let (hello, role) = (
-                Hello::decode(&peer.private_data)?,
-                (device.transport, is_passive),
-            );
-            link.queue.start_stream(rings, &hello, role, limits);
+            let hello = Hello::decode(&peer.private_data)?;
+            (link.queue).start_stream(rings, &hello, device.transport, is_passive, limits);
             // A batch must not wait for slots that the stream may never give up.
             limits.depth -= stream::SEND_SLOTS;
         } else if is_passive && device.transport == Transport::Iwarp {

@@ -197,7 +197,7 @@ impl Queue {
         deferred.run();
     }
 
-    /// Sends a probe that nobody waits for.
+    /// Sends a probe that nobody waits for, unless a stream has yet to hear from its peer.
     pub(crate) fn probe(&self, probe: Operation) {
         if (self.lock().stream.as_ref()).is_some_and(|stream| !stream.may_post) {
             return;

@@ -323,10 +323,15 @@ impl Queue {
         }
     }
 
-    /// Stops admitting operations.
+    /// Stops admitting operations, and closes its stream.
     pub(crate) fn close(&self) {
-        self.close_stream();
-        self.change(|state| state.phase = state.phase.max(Phase::Draining));
+        let has_stream = self.change(|state| {
+            state.phase = state.phase.max(Phase::Draining);
+            state.stream.is_some()
+        });
+        if has_stream {
+            self.close_stream();
+        }
     }
 
     /// Stops posting. Only the first cause is kept.

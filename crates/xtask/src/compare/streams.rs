@@ -129,17 +129,17 @@ pub fn print_tables(site: &Site) -> Result<()> {
 /// On the guest's one CPU, two ends that never sleep would starve the device.
 fn rstream_settings(site: &Site) -> Vec<(String, Option<&'static str>)> {
     let waits: &[_] = match site.emulated {
-        true => &[
-            ("-T b", Some("0")),
-            ("-T b", Some("10")),
-            ("-T b -T a", Some("0")),
-        ],
+        true => &[("-T b", Some("0")), ("-T b", Some("10"))],
         false => &[("-T b", None), ("-T n", None)],
     };
     let with_buffer = |bytes: u32| {
         (waits.iter()).map(move |(wait, micros)| (format!("{wait} -B {bytes}"), *micros))
     };
-    Vec::from_iter([128 << 10, 512 << 10].into_iter().flat_map(with_buffer))
+    Vec::from_iter(
+        [128 << 10, 512 << 10, 2 << 20]
+            .into_iter()
+            .flat_map(with_buffer),
+    )
 }
 
 /// `rstream`'s server does not say when it is ready, and its client does not wait.

@@ -60,7 +60,8 @@ impl Queue {
         &self,
         rings: Rings,
         peer: &Hello,
-        (transport, is_passive): (Transport, bool),
+        transport: Transport,
+        is_passive: bool,
         limits: SendLimits,
     ) {
         let longest_message = limits.piece.bytes.min(LONGEST_COPY as u32);
@@ -80,11 +81,9 @@ impl Queue {
         self.change_stream(|state| state.stream = Some(stream));
     }
 
-    /// Closes its stream, if it has one, behind all that has been written.
+    /// Closes its stream, behind all that has been written.
     pub(crate) fn close_stream(&self) {
-        if self.lock().stream.is_some() {
-            self.change_stream(|state| state.stream_mut().flow.close());
-        }
+        self.change_stream(|state| state.stream_mut().flow.close());
     }
 
     fn change_stream(&self, change: impl FnOnce(&mut State)) {

@@ -46,10 +46,12 @@ impl Rings {
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
         let half = size.div_ceil(2).next_multiple_of(WORD);
-        let writable = Access::LOCAL_WRITE | Access::REMOTE_WRITE;
+        // The CPU reads what the peer has written only after the completion that announces it.
+        let local = Access::LOCAL_WRITE | Access::RELAXED_ORDERING;
+        let writable = local | Access::REMOTE_WRITE;
         let incoming = RegisteredMemory::zeroed(2 * half + size_of::<Table>(), writable)?;
         let notes = MESSAGES_IN_FLIGHT * NOTE_SIZE;
-        let outgoing = RegisteredMemory::zeroed(half + notes, Access::LOCAL_WRITE)?;
+        let outgoing = RegisteredMemory::zeroed(half + notes, local)?;
         let keys = try_join(incoming.register(pd), outgoing.register(pd)).await;
         let (shared, private) = keys.map_err(|error| {
             error.context("cannot register the stream's rings (`Options::stream_buffer`)")
