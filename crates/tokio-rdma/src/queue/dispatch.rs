@@ -197,9 +197,9 @@ impl Queue {
         deferred.run();
     }
 
-    /// Sends a probe that nobody waits for, unless a stream has yet to hear from its peer.
+    /// Sends a probe that nobody waits for. A stream has a probe of its own.
     pub(crate) fn probe(&self, probe: Operation) {
-        if (self.lock().stream.as_ref()).is_some_and(|stream| !stream.may_post) {
+        if self.probe_stream() {
             return;
         }
         let cell = self.lanes.shared();

@@ -2,6 +2,7 @@
 
 use std::io::ErrorKind::{BrokenPipe, ConnectionReset};
 use std::io::IoSlice;
+use std::time::Duration;
 
 use futures::FutureExt;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -280,6 +281,29 @@ fn a_wrong_length_ends_that_stream_alone() {
 
         honest.write_u8(7).await.unwrap();
         assert_eq!(honest_end.read_u8().await.unwrap(), 7);
+        Ok(())
+    });
+}
+
+/// Soft-iWARP breaks a connection if an empty READ arrives while it is sending.
+#[test]
+fn an_end_and_keep_alives_can_arrive_while_the_peer_is_sending() {
+    run_on(multi_thread, async {
+        let often = Options::new().keep_alive(Some(Duration::from_millis(1)));
+        let options = often.stream_buffer(2 << 20);
+        let bytes = pattern(1, 1 << 20);
+        for _ in 0..3 {
+            let (mut client, mut server) = stream_pair(&endpoint(), &endpoint(), &options).await?;
+            let sent = bytes.clone();
+            let sending = tokio::spawn(async move {
+                server.write_all(&sent).await?;
+                server.shutdown().await
+            });
+            assert_eq!(client.read_u8().await.unwrap(), bytes[0]);
+            client.shutdown().await.unwrap();
+            assert!(rest_of(&mut client).await == bytes[1..]);
+            sending.await.unwrap().unwrap();
+        }
         Ok(())
     });
 }

@@ -13,7 +13,7 @@ mod wire;
 use std::collections::VecDeque;
 use std::task::Waker;
 
-use tokio_rdma_device::Transport;
+use tokio_rdma_device::{Remote, Transport};
 
 use self::flow::{CREDITS, Flow, Goal};
 pub(crate) use self::rings::Rings;
@@ -49,7 +49,10 @@ pub(super) struct Stream {
     /// A header travels as a SEND, and not as immediate data.
     is_iwarp: bool,
     /// On iWARP the accepting end has to wait for the first message.
-    pub(super) may_post: bool,
+    may_post: bool,
+    /// On iWARP, a place that the peer lets this end READ.
+    readable: Option<Remote>,
+    is_probe_due: bool,
     /// The reader and the writer, if they wait, and for what.
     waiting: [Option<(Goal, Waker)>; 2],
 }
@@ -75,6 +78,8 @@ impl Queue {
             inline: limits.inline,
             is_iwarp,
             may_post: !(is_iwarp && is_passive),
+            readable: (is_iwarp && peer.is_readable).then_some(peer.table.remote),
+            is_probe_due: false,
             waiting: [None, None],
         });
         // Messages can have arrived already.
@@ -167,7 +172,7 @@ impl Stream {
         self.flow.is_silent()
     }
 
-    /// The connection has ended. Unless the queue pair is `destroyed`, the send ring is leaked.
+    /// The connection has ended. Unless the queue pair is `destroyed`, the rings are leaked.
     pub(super) fn end(&mut self, destroyed: bool, deferred: &mut Deferred) {
         if !destroyed {
             self.rings.leak();

@@ -1,6 +1,7 @@
 //! Turns a stream's messages into work requests.
 #![expect(unsafe_code, reason = "posting lends the send ring to the device")]
 
+use std::mem;
 use std::ops::Range;
 
 use tokio_rdma_device::{Opcode, SendFlags};
@@ -14,6 +15,17 @@ use crate::queue::send::{Chain, SendQueue};
 use crate::queue::{Operation, Queue};
 
 impl Queue {
+    /// Has its stream send a keep-alive. False if it has no stream.
+    pub(in crate::queue) fn probe_stream(&self) -> bool {
+        let state = &mut *self.lock();
+        let Some(stream) = &mut state.stream else {
+            return false;
+        };
+        stream.is_probe_due = true;
+        self.post_stream(state);
+        true
+    }
+
     /// Posts the stream's messages that are due and fit, as one chain. The caller must hold no lane.
     pub(super) fn post_stream(&self, state: &mut State) {
         let (Some(stream), Some(pair)) = (&mut state.stream, &mut state.pair) else {
@@ -25,9 +37,9 @@ impl Queue {
         let Chain { requests, segments } = &stream.chain;
         state.stats.posts += 1;
         state.stats.requests += requests.len() as u64;
-        // SAFETY: each segment lies in the send ring or in a note. The flow gives out those bytes
-        // again, and `in_flight` that note, only once the request is retired. The state owns the
-        // rings until the queue pair has been destroyed, and leaks them if it cannot be.
+        // SAFETY: each segment lies in the send ring, in a note, or in the word that nobody looks at.
+        // The flow gives out those bytes again, and `in_flight` that note, only once the request is
+        // retired. The state owns the rings until the queue pair is destroyed, or else leaks them.
         let posted = unsafe { pair.post_send(requests, segments) };
         // The shared lane's driver polls for the completions, as if the requests were its own.
         let mut lane = self.lanes.shared().lock();
@@ -55,6 +67,10 @@ impl Stream {
             self.add_message(message, send);
             self.in_flight.push_back((send.in_flight().tail(), header));
         }
+        let needs_probe = mem::take(&mut self.is_probe_due) && send.in_flight().is_empty();
+        if needs_probe && self.may_post && !self.add_read(send) {
+            self.add_request(Operation::probe().opcode, 0..0, send);
+        }
         self.chain.signal_last();
         !self.chain.requests.is_empty()
     }
@@ -79,15 +95,25 @@ impl Stream {
         // SAFETY: as above.
         let header = unsafe { self.rings.put(note + Target::SIZE, &word.to_ne_bytes()) };
         self.add_request(Opcode::Send { immediate: None }, header, send);
-        // Here a SEND can complete before the peer has it, and only the answer to a READ shows that.
-        let is_last = matches!(message.header, Header::Shutdown | Header::Disconnect);
-        if is_last && send.room_to_fetch() > 0 {
-            self.add_request(Operation::probe_by_read().opcode, 0..0, send);
+        if matches!(message.header, Header::Shutdown | Header::Disconnect) {
+            self.add_read(send);
         }
     }
 
+    /// On iWARP a WRITE or a SEND can complete before the peer has it, and only the answer to a READ
+    /// shows that it has. False if there can be no READ. It is not empty, because Soft-iWARP breaks
+    /// the connection if an empty one arrives while it is sending.
+    fn add_read(&mut self, send: &mut SendQueue) -> bool {
+        let Some(remote) = self.readable.filter(|_| send.room_to_fetch() > 0) else {
+            return false;
+        };
+        let (read, segment) = (Opcode::Read { remote }, Some(self.rings.probe_segment()));
+        (self.chain).push_unowned(send, read, SendFlags::empty(), segment);
+        true
+    }
+
     fn add_request(&mut self, opcode: Opcode, offsets: Range<usize>, send: &mut SendQueue) {
-        let segment = (!offsets.is_empty()).then(|| self.rings.segment(offsets));
+        let segment = self.rings.segment(offsets);
         let mut flags = SendFlags::empty();
         let is_inline = segment.is_some_and(|segment| segment.len <= self.inline);
         flags.set(SendFlags::INLINE, is_inline);

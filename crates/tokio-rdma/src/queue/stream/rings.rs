@@ -9,7 +9,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use futures::future::try_join;
-use tokio_rdma_device::{Access, Remote, Segment};
+use tokio_rdma_device::{Access, Remote, Segment, Transport};
 
 use super::flow::{CREDITS, Table};
 use super::wire::{Hello, TABLE_ENTRIES, Target};
@@ -22,9 +22,13 @@ pub(super) const NOTE_SIZE: usize = Target::SIZE + WORD;
 
 #[derive(Debug)]
 pub(crate) struct Rings {
-    /// The receive ring, and then the target table. The peer can WRITE both at any moment.
+    /// The receive ring, a word for probes to READ into, and the target table. The peer can WRITE
+    /// them at any moment.
     pub(super) incoming: Arc<RegisteredMemory>,
     rkey: u32,
+    incoming_lkey: u32,
+    /// On iWARP it can READ them too, which shows it nothing but what came from its own side.
+    is_readable: bool,
     /// The send ring, and then a note for each message in flight. No peer can reach it.
     outgoing: Arc<RegisteredMemory>,
     lkey: u32,
@@ -48,8 +52,10 @@ impl Rings {
         let half = size.div_ceil(2).next_multiple_of(WORD);
         // The CPU reads what the peer has written only after the completion that announces it.
         let local = Access::LOCAL_WRITE | Access::RELAXED_ORDERING;
-        let writable = local | Access::REMOTE_WRITE;
-        let incoming = RegisteredMemory::zeroed(2 * half + size_of::<Table>(), writable)?;
+        let is_readable = device.transport == Transport::Iwarp;
+        let mut remote = local | Access::REMOTE_WRITE;
+        remote.set(Access::REMOTE_READ, is_readable);
+        let incoming = RegisteredMemory::zeroed(2 * half + WORD + size_of::<Table>(), remote)?;
         let notes = MESSAGES_IN_FLIGHT * NOTE_SIZE;
         let outgoing = RegisteredMemory::zeroed(half + notes, local)?;
         let keys = try_join(incoming.register(pd), outgoing.register(pd)).await;
@@ -59,6 +65,8 @@ impl Rings {
         Ok(Self {
             incoming,
             rkey: shared.rkey,
+            incoming_lkey: shared.lkey,
+            is_readable,
             outgoing,
             lkey: private.lkey,
             half,
@@ -76,8 +84,9 @@ impl Rings {
         };
         Hello {
             is_big_endian: cfg!(target_endian = "big"),
+            is_readable: self.is_readable,
             limit: CREDITS,
-            table: target(2 * self.half, TABLE_ENTRIES),
+            table: target(2 * self.half + WORD, TABLE_ENTRIES),
             buffer: target(0, self.half as u32),
         }
     }
@@ -108,17 +117,27 @@ impl Rings {
         offset..end
     }
 
-    /// Names `offsets` of the send ring or the notes to the device.
-    pub(super) fn segment(&self, offsets: Range<usize>) -> Segment {
-        Segment {
+    /// Names `offsets` of the send ring or the notes to the device, unless there are none.
+    pub(super) fn segment(&self, offsets: Range<usize>) -> Option<Segment> {
+        (!offsets.is_empty()).then(|| Segment {
             addr: self.outgoing.memory().addr() + offsets.start as u64,
             len: offsets.len() as u32,
             lkey: self.lkey,
+        })
+    }
+
+    /// The word that probes READ into, and that nobody looks at.
+    pub(super) fn probe_segment(&self) -> Segment {
+        Segment {
+            addr: self.incoming.memory().addr() + 2 * self.half as u64,
+            len: WORD as u32,
+            lkey: self.incoming_lkey,
         }
     }
 
-    /// Keeps what the device may still read for ever, because its queue pair was not destroyed.
+    /// Keeps what the device may still use for ever, because its queue pair was not destroyed.
     pub(super) fn leak(&self) {
+        self.incoming.memory().leak();
         self.outgoing.memory().leak();
     }
 }

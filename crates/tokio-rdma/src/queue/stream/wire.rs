@@ -6,6 +6,8 @@ use crate::base::error::{Error, ErrorKind, Result};
 
 const VERSION: u8 = 1;
 const BIG_ENDIAN: u8 = 1;
+/// A flag that rsockets neither sets nor looks at.
+const READABLE: u8 = 1 << 7;
 
 /// The entries of this end's target table, which is also the fewest that a peer may have.
 pub(super) const TABLE_ENTRIES: u32 = 2;
@@ -123,6 +125,8 @@ impl Target {
 pub(crate) struct Hello {
     /// The byte order of the entries in its `table`.
     pub(super) is_big_endian: bool,
+    /// Its `table` is open to READs.
+    pub(super) is_readable: bool,
     /// The first credit limit.
     pub(super) limit: u16,
     /// Where it wants to be told of the other end's buffers. The length counts entries.
@@ -136,7 +140,8 @@ impl Hello {
 
     pub(crate) fn encode(&self) -> Vec<u8> {
         let [high, low] = self.limit.to_be_bytes();
-        let flags = u8::from(self.is_big_endian) * BIG_ENDIAN;
+        let flags =
+            (u8::from(self.is_big_endian) * BIG_ENDIAN) | (u8::from(self.is_readable) * READABLE);
         let start = [VERSION, flags, high, low, 0, 0, 0, 0];
         let (table, buffer) = (self.table.encode(true), self.buffer.encode(true));
         [&start[..], &table, &buffer].concat()
@@ -161,6 +166,7 @@ impl Hello {
         }
         Ok(Self {
             is_big_endian: flags & BIG_ENDIAN != 0,
+            is_readable: flags & READABLE != 0,
             limit,
             table: table.checked("target table", Target::SIZE)?,
             buffer: buffer.checked("buffer", 1)?,
@@ -188,6 +194,7 @@ mod tests {
     fn a_hello_has_the_layout_of_rsockets() {
         let hello = Hello::decode(&[&FROM_C[..], &[0; 16]].concat()).unwrap();
         assert_eq!((hello.is_big_endian, hello.limit), (false, 384));
+        assert!(!hello.is_readable);
         assert_eq!(hello.table, target(0x1000, 0x304, 2));
         assert_eq!(hello.buffer, target(0x2000, 0x506, 65_536));
         assert_eq!(hello.encode(), [&[1, 0], &FROM_C[2..]].concat());

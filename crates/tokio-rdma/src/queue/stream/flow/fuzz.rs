@@ -98,6 +98,7 @@ impl End {
         let target = |remote, len| Target { remote, len };
         let hellos = halves.map(|half| Hello {
             is_big_endian: cfg!(target_endian = "big"),
+            is_readable: is_iwarp,
             limit: CREDITS,
             table: target(TABLE, TABLE_ENTRIES),
             buffer: target(RING, half as u32),
