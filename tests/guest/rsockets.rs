@@ -133,8 +133,11 @@ fn socat_talks_to_us_under_the_preload_library_and_half_closes() {
 fn a_stopped_reader_in_c_holds_up_no_close_and_loses_nothing() {
     beside_others(async {
         let (socat, mut stream) = socat("-u", "STDOUT").await;
+        // On iWARP this waits for socat's first message, before which we may send nothing.
+        stream.write_u8(b'\n').await.unwrap();
+        in_time(stream.flush()).await.unwrap();
         socat.signal(libc::SIGSTOP);
-        let (mut lines, connection) = (0, stream.connection().clone());
+        let (mut lines, connection) = (1, stream.connection().clone());
         while let Some(written) = unconstrained(stream.write_u8(b'\n')).now_or_never() {
             written.unwrap();
             in_time(stream.flush()).await.unwrap();

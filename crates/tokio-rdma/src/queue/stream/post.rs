@@ -91,6 +91,8 @@ impl Stream {
         }
         if !body.is_empty() {
             self.add_request(write(None), body, send);
+            // Unless a WRITE is signalled, Soft-iWARP lends its pages to TCP beyond its completion.
+            self.chain.signal_last();
         }
         // SAFETY: as above.
         let header = unsafe { self.rings.put(note + Target::SIZE, &word.to_ne_bytes()) };
