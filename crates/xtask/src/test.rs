@@ -23,7 +23,8 @@ const EXAMPLES_SUITE: &str = "programs";
 /// The suite that also runs on the model card.
 const MODEL_CARD_SUITE: &str = "concurrency";
 /// The tests of the suite `api` that apply to iWARP, which has no atomics and no immediate data.
-const IWARP_TESTS: &str = "--include-ignored iwarp:: streams::";
+/// With several at once, a process has enough queues to meet a fault of Soft-iWARP's library.
+const IWARP_TESTS: &str = "--include-ignored --test-threads=1 iwarp:: streams::";
 /// For the C peers, and the programs of rdma-core that we talk to.
 const GUEST_SUITE_PACKAGES: &[&str] =
     &["gcc", "libc6-dev", "librdmacm-dev", "rdmacm-utils", "socat"];

@@ -40,9 +40,7 @@ pub fn play(script: &[u8]) -> u64 {
                 has_lied = true;
                 end.hear_lie(amount, [(); 40].map(|()| byte().unwrap_or_default()))
             }
-            126 if amount < 32 => Ok(end.flow.pursue(Goal::Shutdown)),
-            127 if amount < 16 => Ok(end.flow.close()),
-            step => end.step(step % 8, amount, peer, has_lied),
+            step => end.step(step, amount, peer, has_lied),
         };
         if let Err(error) = result {
             assert!(has_lied, "an honest peer was refused: {error}");
@@ -119,7 +117,9 @@ impl End {
 
     fn step(&mut self, step: u8, amount: u8, peer: &mut Self, has_lied: bool) -> Result<()> {
         let times = 0..=amount % 8;
-        match step {
+        match step % 8 {
+            _ if step == 126 && amount < 32 => self.flow.pursue(Goal::Shutdown),
+            _ if step == 127 && amount < 16 => self.flow.close(),
             0 => self.write(amount.into()),
             // A burst of the shortest messages is what uses credits up.
             1 => (0..amount).for_each(|_| self.write_flushed(1)),
@@ -242,7 +242,10 @@ impl End {
                 (self.in_flight, self.delivered) = (VecDeque::new(), 0);
                 return Ok(());
             }
-            1 => return Ok(self.fill_table(0, &bytes[..32])),
+            1 => {
+                self.fill_table(0, &bytes[..32]);
+                return Ok(());
+            }
             2 => (word, Some(bytes[4].into())),
             3 => (word, None),
             4 => (bytes[0].into(), Some(bytes[0].into())),
