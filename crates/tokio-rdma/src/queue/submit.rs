@@ -10,7 +10,7 @@ use tokio_rdma_device::Opcode;
 
 use super::dispatch::PolledBy;
 use super::lanes::{LaneCell, LaneGuard};
-use super::self_poll::{Caller, thread_number};
+use super::self_poll::{Caller, is_thread_alone, thread_number};
 use super::send::{BatchRole, NIL, SlotId};
 use super::{Few, Finished, Operation, Queue};
 use crate::base::error::Outcome;
@@ -190,10 +190,28 @@ impl<'a> Atomic<'a> {
         opcode: Opcode,
         cx: &mut Context<'_>,
     ) -> Poll<Result<u64, Outcome>> {
+        match self.submit_alone(cell, opcode) {
+            true => self.poll_slowly(cell, cx),
+            false => self.poll_refusal(cell, cx),
+        }
+    }
+
+    /// Submits it ahead of its first poll if its caller is alone, and says whether it has. What the
+    /// caller then does before it polls takes no time, since it would only wait for the card.
+    #[inline]
+    pub(crate) fn submit_if_alone(&mut self, opcode: Opcode) -> bool {
+        self.queue.lanes.callers_help
+            && is_thread_alone()
+            && self.caller.enter()
+            && self.submit_alone(self.queue.lane_of(thread_number), opcode)
+    }
+
+    /// False if the queue does not admit it.
+    #[inline]
+    fn submit_alone(&mut self, cell: &'a LaneCell, opcode: Opcode) -> bool {
         let mut lane = cell.lock();
         if !lane.phase.admits() {
-            drop(lane);
-            return self.poll_refusal(cell, cx);
+            return false;
         }
         self.caller.polls_for_itself = lane.lane.is_idle();
         (self.cell, self.slot) = (Some(cell), lane.push_atomic(|| opcode, None));
@@ -201,7 +219,7 @@ impl<'a> Atomic<'a> {
             true => self.queue.post(cell, lane, PolledBy::Caller),
             false => self.queue.dispatch(cell, lane),
         }
-        self.poll_slowly(cell, cx)
+        true
     }
 
     /// It may yield, so that a loop which ignores errors cannot hold up its worker.

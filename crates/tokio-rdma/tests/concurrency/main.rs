@@ -15,6 +15,7 @@ mod polling;
 mod support;
 
 mod pipelines;
+mod sequences;
 mod threads;
 mod updates;
 

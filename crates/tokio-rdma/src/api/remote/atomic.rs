@@ -195,6 +195,24 @@ impl RemoteAtomicU64 {
         Self { keeper, ..self }
     }
 
+    /// A [`fetch_add`](Self::fetch_add) that is to be awaited at once. If the caller is going to poll
+    /// the card itself, this posts the add and calls `meanwhile` while that is on its way.
+    #[inline]
+    pub(crate) fn fetch_add_beside(
+        &self,
+        value: u64,
+        meanwhile: impl FnOnce(),
+    ) -> impl Future<Output = Result<u64>> + Send {
+        let mut add = self.run(move |word| ("fetch_add", word.add(value)));
+        let link = &self.connection.0.link;
+        let is_plain =
+            link.atomic_refusal.is_none() && !self.is_urgent && !link.queue.has_closed_gates();
+        if is_plain && add.atomic.submit_if_alone(self.add(value)) {
+            meanwhile();
+        }
+        add
+    }
+
     #[inline]
     pub(super) fn add(&self, addend: u64) -> Opcode {
         Opcode::FetchAdd {
