@@ -226,7 +226,7 @@ impl Handshake {
         span.in_scope(|| tracing::debug!(depths = %established.depths, "established"));
         link.cause = explain::runtime_gone();
         runtime.spawn(
-            Supervisor::new(link, signals.ended, &config, agreed > 0)
+            Supervisor::new(link, signals.ended, &config)
                 .run()
                 .instrument(span),
         );

@@ -133,6 +133,8 @@ impl Link {
             },
             inline: pair.sizes().inline,
             combine: config.combine,
+            // Soft-iWARP lends the pages of an unsignalled request to TCP, beyond its completion.
+            signals_all: device.transport == dev::Transport::Iwarp && device.card_vendor.is_none(),
         };
         // One buffer more than can be posted, for the message that the reader is looking at.
         let batch = receive_depth as usize + 1;

@@ -9,13 +9,12 @@ use futures::FutureExt;
 use futures::channel::oneshot;
 use futures::future::BoxFuture;
 use tokio::time::{Instant, sleep, timeout};
-use tokio_rdma_device::Transport;
 
 use super::resources::Link;
 use super::watchdog::{Verdict, Watchdog};
 use super::{Ending, LinkConfig};
 use crate::base::error::{Error, ErrorKind, Result, explain};
-use crate::queue::{Operation, QueueEvent};
+use crate::queue::QueueEvent;
 
 /// How long to wait, after requests were flushed, for the event that says why. Events come from
 /// the control thread, so they can be later than completions.
@@ -28,8 +27,6 @@ pub(super) struct Supervisor {
     link: Link,
     ended: oneshot::Receiver<Ending>,
     watchdog: Watchdog,
-    /// Makes the request that shows whether the peer of an idle connection is alive.
-    probe: fn() -> Operation,
     close_timeout: Duration,
 }
 
@@ -41,24 +38,12 @@ enum Wakeup {
 }
 
 impl Supervisor {
-    pub(super) fn new(
-        link: Link,
-        ended: oneshot::Receiver<Ending>,
-        config: &LinkConfig,
-        can_read: bool,
-    ) -> Self {
+    pub(super) fn new(link: Link, ended: oneshot::Receiver<Ending>, config: &LinkConfig) -> Self {
         let watchdog = Watchdog::new(config, link.pd.device(), Instant::now());
-        let device = link.pd.device();
-        // Soft-iWARP completes a WRITE as soon as it is in the socket, which proves nothing.
-        let probe = match (device.transport, device.card_vendor) {
-            (Transport::Iwarp, None) if can_read => Operation::probe_by_read,
-            _ => Operation::probe,
-        };
         Self {
             link,
             ended,
             watchdog,
-            probe,
             close_timeout: config.close_timeout,
         }
     }
@@ -169,7 +154,7 @@ impl Supervisor {
         }
         match self.watchdog.judge(progress, Instant::now()) {
             Verdict::Wait => {}
-            Verdict::Probe => queue.probe((self.probe)()),
+            Verdict::Probe => queue.probe(),
             Verdict::Fail(cause) => return Some(cause),
         }
         None

@@ -198,14 +198,14 @@ impl Queue {
     }
 
     /// Sends a probe that nobody waits for. A stream has a probe of its own.
-    pub(crate) fn probe(&self, probe: Operation) {
+    pub(crate) fn probe(&self) {
         if self.probe_stream() {
             return;
         }
         let cell = self.lanes.shared();
         let mut lane = cell.lock();
         if lane.phase == Phase::Open {
-            let slot = lane.lane.push(probe, BatchRole::Alone);
+            let slot = lane.lane.push(Operation::probe(), BatchRole::Alone);
             lane.lane.abandon(slot);
             self.dispatch(cell, lane);
         }

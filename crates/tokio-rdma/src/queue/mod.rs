@@ -94,12 +94,6 @@ impl Operation {
         })
     }
 
-    /// A READ of nothing, for a device on which a WRITE can complete without an answer.
-    pub(crate) fn probe_by_read() -> Self {
-        let remote = Remote { addr: 0, rkey: 1 };
-        Self::bare(Opcode::Read { remote })
-    }
-
     /// How many slots of the device's send queue it takes.
     pub(crate) fn request_count(&self, limits: &SendLimits) -> usize {
         send::count_pieces(self.opcode, &self.payload, limits.piece)

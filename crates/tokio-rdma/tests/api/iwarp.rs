@@ -103,3 +103,45 @@ fn keep_alives_keep_a_connection_whatever_was_posted_before() {
         Ok(())
     });
 }
+
+#[test]
+#[ignore = "needs Soft-iWARP"]
+fn keep_alives_do_not_disturb_a_peer_that_is_sending() {
+    run(async {
+        const LEN: usize = 1 << 20;
+        let asking = Options::new().keep_alive(Some(Duration::from_millis(20)));
+        let pair = pair_with(asking, Options::new()).await?;
+        pair.assert_works().await;
+        let region = endpoint().share(LEN, Access::WRITE)?;
+        let target = pair
+            .server
+            .remote_region(pair.client.share(&region).await?)?;
+        let before = pair.client.stats().requests;
+        while pair.client.stats().requests < before + 20 {
+            target.write_slice(0, &vec![1; LEN]).await?;
+        }
+        pair.assert_works().await;
+        Ok(())
+    });
+}
+
+#[test]
+#[ignore = "needs Soft-iWARP"]
+fn a_buffer_can_be_changed_as_soon_as_its_write_has_completed() {
+    run(async {
+        // Long enough not to be copied at once, and too short to earn a completion of its own.
+        const LEN: usize = 16 << 10;
+        const WRITES: usize = 64;
+        let pair = pair_sharing(WRITES * LEN, all_rights()).await?;
+        let write = async |index| {
+            let buffer = buffer_of(&pair.client, &[1; LEN]);
+            pair.remote.write(index * LEN, buffer).await?.fill(2);
+            tokio_rdma::Result::<()>::Ok(())
+        };
+        futures::future::try_join_all((0..WRITES).map(write)).await?;
+        let mut arrived = vec![0; WRITES * LEN];
+        pair.remote.read_slice(0, &mut arrived).await?;
+        assert!(arrived.iter().all(|&byte| byte == 1));
+        Ok(())
+    });
+}

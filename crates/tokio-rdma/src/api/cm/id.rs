@@ -326,7 +326,8 @@ fn reject_limit(raw: &dyn CmId) -> usize {
 /// Rejects a request with as much of `error`'s text as fits, so that the peer's error says why.
 pub(in crate::api) fn reject_for(raw: &dyn CmId, error: &Error) {
     let mut text = error.to_string();
-    while text.len() > reject_limit(raw) {
+    // Soft-iWARP takes one byte less than its transport does.
+    while text.len() >= reject_limit(raw) {
         text.pop();
     }
     drop(raw.reject(text.into_bytes()));

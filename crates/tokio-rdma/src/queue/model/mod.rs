@@ -128,6 +128,7 @@ impl Rig {
                 piece,
                 inline: 0,
                 combine: true,
+                signals_all: false,
             },
             cells: Cells {
                 memory: Arc::new(Memory::zeroed(Cells::size(depth)).unwrap()),

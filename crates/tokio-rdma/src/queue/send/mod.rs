@@ -35,6 +35,8 @@ pub(crate) struct SendLimits {
     pub(crate) piece: PieceLimits,
     pub(crate) inline: u32,
     pub(crate) combine: bool,
+    /// Every request asks for a completion.
+    pub(crate) signals_all: bool,
 }
 
 /// The device's send queue, as the lanes share it.
@@ -63,7 +65,11 @@ impl SendQueue {
             limits,
             fetch_limit: 0,
             limits_bulk: false,
-            signal_interval: if overlap { half.min(16) } else { half },
+            signal_interval: match (limits.signals_all, overlap) {
+                (true, _) => 1,
+                (false, true) => half.min(16),
+                (false, false) => half,
+            },
             ids: WrId::send(queue),
             in_flight: InFlight::new(limits.depth, cells),
             stalled: SmallVec::new(),

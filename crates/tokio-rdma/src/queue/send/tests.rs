@@ -549,6 +549,7 @@ fn limits(depth: u32, bytes: u32, combine: bool) -> SendLimits {
         piece,
         inline: 0,
         combine,
+        signals_all: false,
     }
 }
 
