@@ -17,15 +17,18 @@ pub struct Case {
 pub enum Peer {
     /// Tuned C, with its window, its chain and its number of words.
     Tuned { name: &'static str, args: [u32; 3] },
-    /// The same load on the current-thread scheduler.
-    CurrentThread,
+    /// Another of our loads, which runs just before the case.
+    Ours {
+        name: &'static str,
+        load: Load,
+        scheduler: Scheduler,
+    },
 }
 
 impl Peer {
     pub fn name(self) -> &'static str {
         match self {
-            Self::Tuned { name, .. } => name,
-            Self::CurrentThread => "current-thread",
+            Self::Tuned { name, .. } | Self::Ours { name, .. } => name,
         }
     }
 }
@@ -34,9 +37,20 @@ const fn tuned(name: &'static str, args: [u32; 3]) -> Peer {
     Peer::Tuned { name, args }
 }
 
+const fn ours(name: &'static str, load: Load, scheduler: Scheduler) -> Peer {
+    Peer::Ours {
+        name,
+        load,
+        scheduler,
+    }
+}
+
 const LONE: Peer = tuned("C, lone", [1, 1, 1]);
 const SPREAD: Peer = tuned("C, spread", [64, 8, 64]);
 const HOT: Peer = tuned("C, hot", [16, 4, 1]);
+const ONE_THREAD: Peer = ours("current-thread", HotWithWork, CurrentThread);
+const LONE_COUNTER: Peer = ours("`Counter`", LoneCounter, TwoWorkers);
+const HOT_COUNTER: Peer = ours("`Counter`", Counter, TwoWorkers);
 
 const fn case(
     name: &'static str,
@@ -59,8 +73,7 @@ pub const CASES: &[Case] = &[
     case("One task, current-thread",                       Lone,           CurrentThread, LONE,   Some(0.90)),
     case("One task, 2 workers",                            Lone,           TwoWorkers,    LONE,   Some(0.85)),
     case("Awaited in `main`, 2 workers",                   LoneInMain,     TwoWorkers,    LONE,   Some(0.60)),
-    case("One task through `Counter`, 2 workers",          LoneCounter,    TwoWorkers,    LONE,   None),
-    case("One task on a sequence, 2 workers",              LoneSequence,   TwoWorkers,    LONE,   None),
+    case("One task on a sequence, 2 workers",              LoneSequence,   TwoWorkers,    LONE_COUNTER, Some(0.95)),
     case("One task and a neighbour, current-thread",       LoneAndNeighbour, CurrentThread, LONE, None),
     case("64 tasks on 64 words, current-thread",           Spread,         CurrentThread, SPREAD, Some(0.38)),
     case("64 tasks on 64 words, 2 workers",                Spread,         TwoWorkers,    SPREAD, Some(0.40)),
@@ -71,12 +84,12 @@ pub const CASES: &[Case] = &[
     case("256 tasks on one word, 2 workers",               Hot,            TwoWorkers,    HOT,    Some(3.5)),
     case("256 tasks through `Counter`, 2 workers",         Counter,        TwoWorkers,    HOT,    Some(3.0)),
     case("256 tasks, `Sequencer::strict`, 2 workers",      Strict,         TwoWorkers,    HOT,    Some(3.0)),
-    case("256 tasks on a sequence, 2 workers",             Sequence,       TwoWorkers,    HOT,    Some(3.0)),
+    case("256 tasks on a sequence, 2 workers",             Sequence,       TwoWorkers,    HOT_COUNTER, Some(0.95)),
     case("256 tasks, `Sequencer::leased`, 2 workers",      Leased,         TwoWorkers,    HOT,    Some(6.0)),
     case("64 tasks in `fetch_update`, current-thread",     FetchUpdate,    CurrentThread, HOT,    Some(1.0)),
     case("64 tasks in `fetch_update`, 2 workers",          FetchUpdate,    TwoWorkers,    HOT,    Some(1.0)),
     case("64 tasks in `fetch_max`, current-thread",        FetchMax,       CurrentThread, HOT,    Some(1.0)),
     case("64 tasks in `fetch_max`, 2 workers",             FetchMax,       TwoWorkers,    HOT,    Some(1.0)),
-    case("256 tasks with 1 us of work, 2 workers",         HotWithWork,    TwoWorkers,    Peer::CurrentThread, Some(1.7)),
+    case("256 tasks with 1 us of work, 2 workers",         HotWithWork,    TwoWorkers,    ONE_THREAD, Some(1.7)),
     case("Tokio alone: 256 tasks that only yield, current-thread", TokioAlone, CurrentThread, HOT, None),
 ];

@@ -40,7 +40,9 @@ fn main() -> Result<()> {
         let mut tuned_rates = HashMap::new();
         for (case, runs) in cases.iter().zip(&mut runs) {
             let peer_rate = match case.peer {
-                Peer::CurrentThread => load::run(case.load, load::Scheduler::CurrentThread)?.rate,
+                Peer::Ours {
+                    load, scheduler, ..
+                } => load::run(load, scheduler)?.rate,
                 Peer::Tuned { name, .. } if tuned_rates.contains_key(name) => tuned_rates[name],
                 Peer::Tuned { name, args: shape } => {
                     let rate = run_tuned(&args.tuned, shape)?;

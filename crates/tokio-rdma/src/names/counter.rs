@@ -249,7 +249,7 @@ impl Counter {
     }
 
     /// The word for an operation to keep until it is done. Its connection may have ended.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn bound(&self) -> Result<WordRef<'_>> {
         match self.first.binding.is_current() {
             true => Ok(WordRef::First(&self.first)),
@@ -257,6 +257,7 @@ impl Counter {
         }
     }
 
+    #[cold]
     fn later(&self) -> Result<Arc<BoundWord>> {
         let mut later = self.later.lock();
         if let Some(word) = later.as_ref().filter(|word| word.binding.is_current()) {

@@ -75,12 +75,6 @@ pub(super) fn thread_number() -> usize {
         .unwrap_or_else(assign)
 }
 
-/// Whether this thread's recent operations have been alone.
-#[inline(always)]
-pub(super) fn is_thread_alone() -> bool {
-    THREAD.with(|thread| thread.streak_to_go.get() == 0)
-}
-
 /// How one call waits for its results.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Caller {

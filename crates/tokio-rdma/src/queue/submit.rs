@@ -10,7 +10,7 @@ use tokio_rdma_device::Opcode;
 
 use super::dispatch::PolledBy;
 use super::lanes::{LaneCell, LaneGuard};
-use super::self_poll::{Caller, is_thread_alone, thread_number};
+use super::self_poll::{Caller, thread_number};
 use super::send::{BatchRole, NIL, SlotId};
 use super::{Few, Finished, Operation, Queue};
 use crate::base::error::Outcome;
@@ -156,11 +156,14 @@ impl<'a> Atomic<'a> {
 
     /// The first poll. If it stays pending and is not [submitted](Self::is_submitted), the next poll
     /// is a first one again. `opcode` is a function so that it is built in its slot, and not copied.
+    ///
+    /// A caller that is alone runs `meanwhile` after its post, when it would only wait for the card.
     #[inline(always)]
     pub(crate) fn poll_submit(
         &mut self,
         opcode: impl Fn() -> Opcode,
         is_urgent: bool,
+        meanwhile: &impl Fn(),
         cx: &mut Context<'_>,
     ) -> Poll<Result<u64, Outcome>> {
         let queue = self.queue;
@@ -170,7 +173,7 @@ impl<'a> Atomic<'a> {
             queue.lane_of(thread_number)
         };
         if self.caller.enter() && queue.lanes.callers_help {
-            return self.poll_submit_alone(cell, opcode(), cx);
+            return self.poll_submit_alone(cell, opcode(), meanwhile, cx);
         }
         let waker = cx.waker().clone();
         let mut lane = cell.lock();
@@ -188,22 +191,14 @@ impl<'a> Atomic<'a> {
         &mut self,
         cell: &'a LaneCell,
         opcode: Opcode,
+        meanwhile: &impl Fn(),
         cx: &mut Context<'_>,
     ) -> Poll<Result<u64, Outcome>> {
-        match self.submit_alone(cell, opcode) {
-            true => self.poll_slowly(cell, cx),
-            false => self.poll_refusal(cell, cx),
+        if !self.submit_alone(cell, opcode) {
+            return self.poll_refusal(cell, cx);
         }
-    }
-
-    /// Submits it ahead of its first poll if its caller is alone, and says whether it has. What the
-    /// caller then does before it polls takes no time, since it would only wait for the card.
-    #[inline]
-    pub(crate) fn submit_if_alone(&mut self, opcode: Opcode) -> bool {
-        self.queue.lanes.callers_help
-            && is_thread_alone()
-            && self.caller.enter()
-            && self.submit_alone(self.queue.lane_of(thread_number), opcode)
+        meanwhile();
+        self.poll_slowly(cell, cx)
     }
 
     /// False if the queue does not admit it.
@@ -275,7 +270,7 @@ impl<'a> Atomic<'a> {
     ) -> Poll<Result<u64, Outcome>> {
         match self.is_submitted() {
             true => self.poll_result(cx),
-            false => self.poll_submit(|| opcode, false, cx),
+            false => self.poll_submit(|| opcode, false, &|| {}, cx),
         }
     }
 }

@@ -195,22 +195,15 @@ impl RemoteAtomicU64 {
         Self { keeper, ..self }
     }
 
-    /// A [`fetch_add`](Self::fetch_add) that is to be awaited at once. If the caller is going to poll
-    /// the card itself, this posts the add and calls `meanwhile` while that is on its way.
-    #[inline]
+    /// A [`fetch_add`](Self::fetch_add) that calls `meanwhile` while the add is on its way, if the
+    /// caller is going to poll the card itself.
+    #[inline(always)]
     pub(crate) fn fetch_add_beside(
         &self,
         value: u64,
-        meanwhile: impl FnOnce(),
+        meanwhile: impl Fn() + Send + Unpin,
     ) -> impl Future<Output = Result<u64>> + Send {
-        let mut add = self.run(move |word| ("fetch_add", word.add(value)));
-        let link = &self.connection.0.link;
-        let is_plain =
-            link.atomic_refusal.is_none() && !self.is_urgent && !link.queue.has_closed_gates();
-        if is_plain && add.atomic.submit_if_alone(self.add(value)) {
-            meanwhile();
-        }
-        add
+        self.run_beside(move |word| ("fetch_add", word.add(value)), meanwhile)
     }
 
     #[inline]
@@ -231,12 +224,21 @@ impl RemoteAtomicU64 {
     }
 
     #[inline(always)]
-    fn run<F: Fn(&Self) -> Request>(&self, request: F) -> AtomicFuture<'_, F> {
+    fn run<F: Fn(&Self) -> Request>(&self, request: F) -> AtomicFuture<'_, F, impl Fn() + use<F>> {
+        self.run_beside(request, do_nothing)
+    }
+
+    #[inline(always)]
+    fn run_beside<F, M>(&self, request: F, meanwhile: M) -> AtomicFuture<'_, F, M>
+    where
+        F: Fn(&Self) -> Request,
+    {
         AtomicFuture {
             word: self,
             atomic: Atomic::new(&self.connection.0.link.queue),
             has_waited: false,
             request,
+            meanwhile,
         }
     }
 
@@ -284,17 +286,25 @@ impl RemoteAtomicU64 {
 /// The name of a method, for its errors, and its atomic.
 type Request = (&'static str, Opcode);
 
+/// A function and not a closure, so that all plain atomics share the code that calls it.
+fn do_nothing() {}
+
 /// One atomic. It is written by hand, since each layer of `async fn` costs tens of instructions.
-struct AtomicFuture<'a, F> {
+struct AtomicFuture<'a, F, M> {
     word: &'a RemoteAtomicU64,
     atomic: Atomic<'a>,
     /// It has let an update of its word go first, which it does only once.
     has_waited: bool,
     /// It is a function, so that what is constant in it takes no room and no stores.
     request: F,
+    meanwhile: M,
 }
 
-impl<F: Fn(&RemoteAtomicU64) -> Request + Unpin> Future for AtomicFuture<'_, F> {
+impl<F, M> Future for AtomicFuture<'_, F, M>
+where
+    F: Fn(&RemoteAtomicU64) -> Request + Unpin,
+    M: Fn() + Unpin,
+{
     type Output = Result<u64>;
 
     #[inline(always)]
@@ -314,7 +324,8 @@ impl<F: Fn(&RemoteAtomicU64) -> Request + Unpin> Future for AtomicFuture<'_, F> 
             {
                 return Poll::Pending;
             }
-            this.atomic.poll_submit(opcode, word.is_urgent, cx)
+            this.atomic
+                .poll_submit(opcode, word.is_urgent, &this.meanwhile, cx)
         };
         polled.map_err(|outcome| connection.failed(name, Failure::Ended(outcome)))
     }
