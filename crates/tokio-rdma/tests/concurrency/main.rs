@@ -16,6 +16,7 @@ mod support;
 
 mod pipelines;
 mod sequences;
+mod slices;
 mod threads;
 mod updates;
 

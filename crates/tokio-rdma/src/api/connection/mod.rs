@@ -5,6 +5,7 @@ mod failure;
 mod messages;
 mod staging;
 mod transfer;
+mod turns;
 
 use std::fmt;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};

@@ -11,10 +11,10 @@ use std::pin::pin;
 use std::sync::Arc;
 
 use futures::future::{Either, select};
-use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio_rdma_device::{Opcode, SendFlags};
 
-use super::background::in_background;
+use super::background::{WorkHandle, in_background};
+use super::turns::{Turn, Turns};
 use super::{Connection, Failure};
 use crate::base::error::{Outcome, Result};
 use crate::base::verb::Verb;
@@ -62,26 +62,21 @@ pub(crate) enum Submission {
 /// What the operations of one connection share on their way to its queue.
 #[derive(Debug)]
 pub(super) struct Staging {
-    /// One permit, which Tokio hands on first come, first served. It is free only if nobody waits.
-    turn: Semaphore,
+    turns: Turns,
     window: Arc<Window>,
 }
 
 impl Staging {
     pub(super) fn new(pd: &DevicePd) -> Self {
         Self {
-            turn: Semaphore::new(1),
+            turns: Turns::new(),
             window: Window::new(pd.budget()),
         }
     }
 
-    fn has_waiters(&self) -> bool {
-        self.turn.available_permits() == 0
-    }
-
     /// A loan of `bytes`, if there is room and nobody is ahead in line.
     fn try_lend(&self, bytes: usize) -> Option<Loan> {
-        (!self.has_waiters()).then(|| self.window.try_lend(bytes))?
+        (!self.turns.has_waiters()).then(|| self.window.try_lend(bytes))?
     }
 
     /// A scratch buffer with its loan, if one can be had at once.
@@ -96,12 +91,14 @@ impl Staging {
 impl Connection {
     /// Stages and runs `steps`. Whatever happens, each holds its payload again afterwards.
     pub(crate) async fn run(&self, steps: &mut [Step], how: Submission) -> Result<(), Failure> {
+        self.0.staging.turns.shorten();
         if self.try_stage(steps) {
             return self.submit(steps, how).await;
         }
         let connection = self.clone();
         let mut moved: Vec<_> = steps.iter_mut().map(Step::take).collect();
-        let work = async move { (connection.run_in_turn(&mut moved, how).await, moved) };
+        let work =
+            |this| async move { (connection.run_in_turn(this, &mut moved, how).await, moved) };
         let (result, mut moved) = in_background(self.runtime(), work).await;
         steps.swap_with_slice(&mut moved);
         result
@@ -110,7 +107,7 @@ impl Connection {
     /// Makes `steps` ready to be submitted, if that needs no waiting.
     fn try_stage(&self, steps: &mut [Step]) -> bool {
         let (staging, pd) = (&self.0.staging, &*self.0.link.pd);
-        if steps.iter().any(Step::is_message) && staging.has_waiters() {
+        if steps.iter().any(Step::is_message) && staging.turns.has_waiters() {
             return false;
         }
         let loan = match scratch_size(steps) {
@@ -129,12 +126,18 @@ impl Connection {
     }
 
     /// The background task's work: waits for the turn and for memory, and then runs `steps`.
-    async fn run_in_turn(&self, steps: &mut [Step], how: Submission) -> Result<(), Failure> {
+    async fn run_in_turn(
+        &self,
+        this: WorkHandle,
+        steps: &mut [Step],
+        how: Submission,
+    ) -> Result<(), Failure> {
         let link = &self.0.link;
         // From here on, closing the connection waits for these steps too.
         let admission = link.queue.admit();
         let admission = admission.ok_or(Failure::Ended(Outcome::NotApplied))?;
-        let turn = match select(pin!(self.stage_in_turn(steps)), pin!(link.closed.wait())).await {
+        let staged = self.stage_in_turn(this, steps);
+        let turn = match select(pin!(staged), pin!(link.closed.wait())).await {
             Either::Left((staged, _)) => staged.map_err(Failure::Refused),
             Either::Right(_) => Err(Failure::Ended(Outcome::NotApplied)),
         };
@@ -153,9 +156,13 @@ impl Connection {
     }
 
     /// Steps that are no messages and need only a registration take no turn.
-    async fn stage_in_turn(&self, steps: &mut [Step]) -> Result<Option<SemaphorePermit<'_>>> {
+    async fn stage_in_turn(
+        &self,
+        this: WorkHandle,
+        steps: &mut [Step],
+    ) -> Result<Option<Turn<'_>>> {
         let turn = match steps.iter().any(Step::is_message) || scratch_size(steps) > 0 {
-            true => self.0.staging.turn.acquire().await.ok(),
+            true => Some(self.0.staging.turns.take(this).await),
             false => None,
         };
         self.stage(steps).await?;
