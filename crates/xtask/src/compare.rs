@@ -97,7 +97,7 @@ pub fn main(args: Args) -> Result<()> {
 
     let site = &Site::find()?;
     if quick || peers {
-        let (_server, addr) = site.serve(&format!("counter_server --listen {}:0", site.ip))?;
+        let (server, addr) = site.serve(&format!("counter_server --listen {}:0", site.ip))?;
         let counter = Counter::new(site, addr)?;
         if quick {
             counter.print_targets()?;
@@ -105,6 +105,7 @@ pub fn main(args: Args) -> Result<()> {
         if peers {
             counter.print_peers()?;
         }
+        server.terminate();
     }
     if transfers {
         print_transfers(site)?;
