@@ -46,7 +46,8 @@ where
 pub(super) struct WorkHandle(Weak<dyn Advance>);
 
 impl WorkHandle {
-    /// Polls the work, unless it is being polled or is not with its task. Nothing relies on this.
+    /// Polls the work, unless it is being polled already or has no task. This only saves time:
+    /// the task finishes the work in any case.
     pub(super) fn advance(&self) {
         self.0.upgrade().inspect(|work| work.advance());
     }
@@ -60,7 +61,7 @@ type Work<F> = Pin<Box<MaybeDone<F>>>;
 /// The waker is that of the work's task. It does nothing until that task's first poll.
 type WorkAndWaker<F> = (Work<F>, Waker);
 
-/// The work is polled only under this lock.
+/// Holds the work while it has a task. Whoever polls it there has this lock.
 struct WorkCell<F: Future>(ReentrantMutex<RefCell<Option<WorkAndWaker<F>>>>);
 
 impl<F: Future> WorkCell<F> {
@@ -81,7 +82,7 @@ impl<F: Future> WorkCell<F> {
 }
 
 impl<F: Future<Output: Send> + Send> Advance for WorkCell<F> {
-    /// The work is another caller's, so neither its use of Tokio's budget nor its panic falls on this one.
+    /// The work belongs to another caller, so it must not spend this task's budget or unwind into it.
     fn advance(&self) {
         if let Some(cell) = self.0.try_lock()
             && let Ok(mut contents) = cell.try_borrow_mut()

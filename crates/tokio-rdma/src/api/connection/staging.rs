@@ -136,8 +136,8 @@ impl Connection {
         // From here on, closing the connection waits for these steps too.
         let admission = link.queue.admit();
         let admission = admission.ok_or(Failure::Ended(Outcome::NotApplied))?;
-        let staged = self.stage_in_turn(this, steps);
-        let turn = match select(pin!(staged), pin!(link.closed.wait())).await {
+        let staging = self.stage_in_turn(this, steps);
+        let turn = match select(pin!(staging), pin!(link.closed.wait())).await {
             Either::Left((staged, _)) => staged.map_err(Failure::Refused),
             Either::Right(_) => Err(Failure::Ended(Outcome::NotApplied)),
         };

@@ -2,7 +2,7 @@
 //!
 //! A turn that passes from task to task takes a round of the scheduler each time, and a card answers
 //! sooner. Under a steady load, a line that had once formed would therefore never end. So each
-//! newcomer first moves two of those that wait along.
+//! newcomer polls the first two in line before it joins.
 
 use std::collections::BTreeMap;
 
@@ -57,7 +57,7 @@ impl Turns {
         }
     }
 
-    /// Polls whatever work is first in line, twice, so that the line can shrink as its caller joins.
+    /// Lets up to two leave the line, so that it shrinks even if the caller then joins it.
     pub(super) fn shorten(&self) {
         for _ in (0..2).take_while(|_| self.has_waiters()) {
             let first = self.line.lock().values().next().cloned();
