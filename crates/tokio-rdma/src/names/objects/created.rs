@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
-use futures::future::{BoxFuture, OptionFuture};
+use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use tokio::sync::OnceCell;
 
@@ -67,8 +67,12 @@ impl Directory {
             let read = created.read(leadership).await;
             read.map_err(|error| error.context(format_args!("cannot publish {name:?}")))?;
             let slot_of = || created.slot_of(&name).filter(|slot| slot.kind == kind);
-            let turn = OptionFuture::from(slot_of().map(|_| created.turn(&name))).await;
-            let Some(slot) = slot_of().filter(|_| turn.is_some()) else {
+            if slot_of().is_none() {
+                return add(directory, name, Publication::Own).await;
+            }
+            // A client can remove the name until this has its turn.
+            let _turn = created.turn(&name).await;
+            let Some(slot) = slot_of() else {
                 return add(directory, name, Publication::Own).await;
             };
             if leadership.claim(&name).lock().await.read().await?.is_some() {
@@ -137,8 +141,8 @@ impl Client {
 
 struct Created {
     slots: Mutex<Slots>,
-    /// Set once the store's slots have been read.
-    is_read: OnceCell<()>,
+    /// Whether the store had any slots. It is set once they have been read.
+    had_slots: OnceCell<bool>,
     turns: [tokio::sync::Mutex<()>; TURNS],
     hasher: RandomState,
 }
@@ -165,7 +169,7 @@ impl Default for Created {
                 by_name: HashMap::new(),
                 free: (0..MAX_CREATED).collect(),
             }),
-            is_read: OnceCell::new(),
+            had_slots: OnceCell::new(),
             turns: std::array::from_fn(|_| Default::default()),
             hasher: RandomState::new(),
         }
@@ -173,8 +177,8 @@ impl Default for Created {
 }
 
 impl Created {
-    /// Reads the store's slots, unless that has been done.
-    async fn read(&self, leadership: &Leadership) -> Result<()> {
+    /// Reads the store's slots, unless that has been done, and says whether it had any.
+    async fn read(&self, leadership: &Leadership) -> Result<bool> {
         let read_slot = |number| async move {
             let record = leadership.slot(number).lock().await.read().await?;
             if let Some((SlotRecord(Some((name, kind, first_value))), _)) = record {
@@ -194,25 +198,23 @@ impl Created {
             Ok(())
         };
         let read_all = || async {
-            let count = if leadership.has_slots().await? {
-                MAX_CREATED
-            } else {
-                0
-            };
+            let has_slots = leadership.has_slots().await?;
+            let count = if has_slots { MAX_CREATED } else { 0 };
             let numbers = stream::iter(0..count).map(Ok);
             numbers
                 .try_for_each_concurrent(CALLS_AT_ONCE, read_slot)
                 .await
+                .map(|()| has_slots)
         };
-        self.is_read.get_or_try_init(read_all).await.copied()
+        self.had_slots.get_or_try_init(read_all).await.copied()
     }
 
     async fn load(&self, directory: &Directory, is_allowed: bool) -> Result<()> {
         let Some(leadership) = &directory.0.life.leadership else {
             return Ok(());
         };
-        self.read(leadership).await?;
-        if is_allowed && !leadership.has_slots().await? {
+        let had_slots = self.read(leadership).await?;
+        if is_allowed && !had_slots {
             leadership.note_slots().await?;
         }
         let names = Vec::from_iter(self.slots.lock().by_name.keys().cloned());

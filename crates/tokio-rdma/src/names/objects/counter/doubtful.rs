@@ -10,26 +10,27 @@ use crate::names::kind::Kind;
 use crate::names::owner::directory::Directory;
 use crate::names::wire::withdrawn;
 
-pub(super) enum Opener {
+/// Where a counter is asked for.
+pub(super) enum Source {
     Client(Client),
     Owner(Directory),
 }
 
 pub(super) struct Doubtful {
     pub(super) name: String,
-    opener: Opener,
+    source: Source,
     /// Once the counter has been set, or has been found to be gone.
     word: OnceLock<Result<Word>>,
 }
 
-/// How a counter reaches its word.
+/// Whether a counter was in doubt when it was opened.
 #[derive(Clone)]
-pub(super) enum Route {
+pub(super) enum Standing {
     Open(Word),
     Doubtful(Arc<Doubtful>),
 }
 
-impl Opener {
+impl Source {
     async fn open(&self, name: &str) -> Result<Word> {
         let handle = match self {
             Self::Client(client) => client.open(name, Kind::Counter).await?,
@@ -39,12 +40,12 @@ impl Opener {
     }
 }
 
-impl Route {
-    pub(super) async fn open(opener: Opener, name: &str) -> Result<Self> {
-        match opener.open(name).await {
+impl Standing {
+    pub(super) async fn open(source: Source, name: &str) -> Result<Self> {
+        match source.open(name).await {
             Err(error) if error.kind() == ErrorKind::InDoubt => {
                 let (name, word) = (name.into(), OnceLock::new());
-                Ok(Self::Doubtful(Arc::new(Doubtful { name, opener, word })))
+                Ok(Self::Doubtful(Arc::new(Doubtful { name, source, word })))
             }
             opened => opened.map(Self::Open),
         }
@@ -56,7 +57,7 @@ impl Doubtful {
     pub(super) async fn word(&self) -> Result<&Word> {
         let settled = match self.word.get() {
             Some(settled) => settled,
-            None => match Box::pin(self.opener.open(&self.name)).await {
+            None => match Box::pin(self.source.open(&self.name)).await {
                 Ok(word) => self.word.get_or_init(|| Ok(word)),
                 Err(gone) if matches!(gone.kind(), ErrorKind::NotFound | ErrorKind::WrongKind) => {
                     (self.word).get_or_init(|| Err(withdrawn(&self.name, Kind::Counter)))

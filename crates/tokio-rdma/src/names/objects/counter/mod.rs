@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use futures::{Stream, StreamExt, TryFutureExt, TryStreamExt};
 
-use self::doubtful::{Opener, Route};
+use self::doubtful::{Source, Standing};
 use crate::api::remote::{AtomicWord, RemoteAtomicU64, Sealed, impl_atomic_word};
 use crate::base::error::Result;
 use crate::names::client::Client;
@@ -44,7 +44,7 @@ use crate::names::owner::directory::Directory;
 /// withdrawn; one that has is applied, and its result is lost.
 #[derive(Clone)]
 pub struct Counter {
-    route: Route,
+    standing: Standing,
     /// Where the word is in its object.
     offset: usize,
     /// The owner's own handle keeps its directory from stopping.
@@ -57,9 +57,9 @@ pub(in crate::names::objects) type Word = Tie<RemoteAtomicU64>;
 macro_rules! forward {
     ($self:ident.$method:ident($($argument:expr),*)) => {{
         // Without `Counter::word`, whose future would cost each operation some instructions.
-        let word = match &$self.route {
-            Route::Open(word) => word,
-            Route::Doubtful(doubtful) => doubtful.word().await?,
+        let word = match &$self.standing {
+            Standing::Open(word) => word,
+            Standing::Doubtful(doubtful) => doubtful.word().await?,
         };
         attempt!(word, Rule::OPERATION, |word| word.target.$method($($argument),*).await)
     }};
@@ -73,7 +73,7 @@ impl Directory {
     /// a new one. On a host with several devices, listen first: that picks the device.
     pub async fn open_counter(&self, name: &str) -> Result<Counter> {
         Ok(Counter {
-            route: Route::open(Opener::Owner(self.clone()), name).await?,
+            standing: Standing::open(Source::Owner(self.clone()), name).await?,
             offset: 0,
             directory: Some(self.clone()),
         })
@@ -101,7 +101,7 @@ impl Client {
     /// Such a handle stands for the counter that has the name when its first operation gets through.
     pub async fn open_counter(&self, name: &str) -> Result<Counter> {
         Ok(Counter {
-            route: Route::open(Opener::Client(self.clone()), name).await?,
+            standing: Standing::open(Source::Client(self.clone()), name).await?,
             offset: 0,
             directory: None,
         })
@@ -124,9 +124,9 @@ impl Client {
 impl Counter {
     /// The name that it was opened by.
     pub fn name(&self) -> &str {
-        match &self.route {
-            Route::Open(word) => &word.handle().name,
-            Route::Doubtful(doubtful) => &doubtful.name,
+        match &self.standing {
+            Standing::Open(word) => &word.handle().name,
+            Standing::Doubtful(doubtful) => &doubtful.name,
         }
     }
 
@@ -289,16 +289,16 @@ impl Counter {
         directory: Option<&Directory>,
     ) -> Result<Self> {
         Ok(Self {
-            route: Route::Open(word_of(handle, offset)?),
+            standing: Standing::Open(word_of(handle, offset)?),
             offset,
             directory: directory.cloned(),
         })
     }
 
     pub(super) async fn word(&self) -> Result<&Word> {
-        match &self.route {
-            Route::Open(word) => Ok(word),
-            Route::Doubtful(doubtful) => doubtful.word().await,
+        match &self.standing {
+            Standing::Open(word) => Ok(word),
+            Standing::Doubtful(doubtful) => doubtful.word().await,
         }
     }
 
@@ -315,9 +315,9 @@ fn word_of(handle: &Arc<Handle>, offset: usize) -> Result<Word> {
 
 impl fmt::Debug for Counter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.route {
-            Route::Open(word) => write!(f, "Counter({:?})", word.handle()),
-            Route::Doubtful(doubtful) => write!(f, "Counter({:?})", doubtful.name),
+        match &self.standing {
+            Standing::Open(word) => write!(f, "Counter({:?})", word.handle()),
+            Standing::Doubtful(doubtful) => write!(f, "Counter({:?})", doubtful.name),
         }
     }
 }
