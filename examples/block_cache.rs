@@ -52,8 +52,8 @@ async fn ask(server: &Connection, verb: u8, keys: &[u8]) -> Result<Vec<usize>> {
 /// Stores a block for each key. They all return to `blocks`, even if this is cancelled.
 async fn put(server: &Connection, blocks: &BlockPool, keys: &[u8]) -> Result<()> {
     let (cache, mut pipeline) = (server.offered_region()?, server.pipeline());
-    for (&key, offset) in keys.iter().zip(ask(server, RESERVE, keys).await?) {
-        let mut block = blocks.take().await;
+    let slots = keys.iter().zip(ask(server, RESERVE, keys).await?);
+    for ((&key, offset), mut block) in slots.zip(blocks.take_many(keys.len()).await?) {
         block.fill(key);
         pipeline.write(&cache, offset, block);
     }

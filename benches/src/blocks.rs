@@ -45,12 +45,11 @@ impl Mover<'_> {
         Ok(())
     }
 
-    async fn exchange_blocks(&mut self, pool: &BlockPool) {
+    async fn exchange_blocks(&mut self, pool: &BlockPool) -> Result<()> {
         // The pool lends out the last block first, so each comes back to its place.
         while self.blocks.pop().is_some() {}
-        for _ in &self.offsets {
-            self.blocks.push(pool.take().await);
-        }
+        self.blocks = pool.take_many(self.offsets.len()).await?;
+        Ok(())
     }
 
     /// Starts each block with its offset, plus `salt`.
@@ -99,7 +98,7 @@ pub async fn rate(blocks: Blocks, owner: Option<SocketAddr>, time: Duration) -> 
     };
 
     // The owner gets one mark and the blocks another, so the timed transfers have to change one side.
-    mover.exchange_blocks(&pool).await;
+    mover.exchange_blocks(&pool).await?;
     mover.mark(1);
     mover.transfer(false).await?;
     mover.mark(2);
@@ -107,7 +106,7 @@ pub async fn rate(blocks: Blocks, owner: Option<SocketAddr>, time: Duration) -> 
     while start.elapsed() < time {
         mover.transfer(is_read).await?;
         if is_pooled {
-            mover.exchange_blocks(&pool).await;
+            mover.exchange_blocks(&pool).await?;
         }
         done += count;
     }

@@ -197,11 +197,11 @@ impl Link {
             },
             inline: pair.sizes().inline,
             combine: config.combine,
-            // Soft-iWARP lends the pages of an unsignalled request to TCP, beyond its completion. A
-            // relay sees to its carrier by itself.
-            signals_all: device.transport == dev::Transport::Iwarp
-                && device.card_vendor.is_none()
-                && !matches!(config.purpose, Purpose::Relay),
+            // Soft-iWARP completes a WRITE ahead of an earlier READ, and lends the pages of an unsignalled
+            // request to TCP beyond its completion. A relay makes its own completions, in order.
+            completes_in_order: device.transport != dev::Transport::Iwarp
+                || device.card_vendor.is_some()
+                || matches!(config.purpose, Purpose::Relay),
             checks_reads: device.cuts_reads_short,
             pipeline_bytes: device
                 .restrictions

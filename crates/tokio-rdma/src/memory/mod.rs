@@ -1,7 +1,6 @@
 //! Memory that devices use: private buffers, shared regions, and the domains that keep peers apart.
 
 mod access;
-mod block_pool;
 mod budget;
 mod buffer;
 mod buffer_error;
@@ -19,7 +18,6 @@ mod shortage;
 mod window;
 
 pub use access::Access;
-pub use block_pool::BlockPool;
 pub(crate) use budget::{Borrower, Budget, Membership};
 pub use buffer::Buffer;
 pub use buffer_error::BufferError;
@@ -30,6 +28,7 @@ pub use domain::Domain;
 pub(crate) use exposure::Exposure;
 pub(crate) use local_end::Role;
 pub(crate) use payload::Payload;
+pub use pool::BlockPool;
 pub(crate) use pool::{Pool, Pools};
 pub(crate) use registered::RegisteredMemory;
 pub(crate) use scratch::{Scratch, ScratchPools};

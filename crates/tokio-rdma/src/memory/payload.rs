@@ -68,8 +68,10 @@ impl Payload {
     }
 
     /// How many bytes it sends or takes.
+    #[inline]
     pub(crate) fn size(&self) -> usize {
         match *self {
+            Self::One(ref buffer) => buffer.size(),
             Self::Shared { len, .. } => len as usize,
             Self::Heap(ref bytes) => bytes.len(),
             Self::Wanted(_, len) => len,
@@ -123,6 +125,7 @@ impl Payload {
     }
 
     /// Up to `most` bytes from `offset` on in buffer `index`, if there are any.
+    #[inline]
     pub(crate) fn segment(&self, index: usize, offset: usize, most: u32) -> Option<Segment> {
         let Self::Shared { end, start, len } = self else {
             return self.buffers()[index].segment(offset, most);

@@ -5,6 +5,7 @@ use std::task::{RawWakerVTable, Waker};
 
 use smallvec::SmallVec;
 
+use super::cq::inbox::Job;
 use super::spare_wakers;
 use crate::base::panic::catch_panic;
 use crate::memory::Payload;
@@ -13,6 +14,8 @@ use crate::memory::Payload;
 #[derive(Debug, Default)]
 pub(super) struct Deferred {
     wakers: Vec<Waker>,
+    /// The job of a lane that has a wave among them. It would only wait for that wave.
+    pub(super) premature_job: Option<Job>,
     /// These have room for one without allocating, which is what cancelling an operation needs.
     stale_wakers: SmallVec<[Waker; 1]>,
     payloads: SmallVec<[Payload; 1]>,

@@ -1,15 +1,13 @@
-//! When a lane is posted, and by whom; and who hands out its results.
+//! When a lane is posted, and by whom.
 
 use std::mem;
 
 use super::cq::inbox::Job;
-use super::cq::shard::Poller;
 use super::lanes::{CHAIN_LENGTH, LaneCell, LaneGuard, LaneState};
-use super::mutex::MutexGuard;
 use super::pair::{Phase, State};
 use super::send::{BatchRole, ChainEnd, LaneId, SendQueue, SlotId};
 use super::{Deferred, Operation, Queue};
-use crate::base::stats::Stats;
+use crate::base::polled_mutex::MutexGuard;
 
 /// After this many posts in a row, a lane counts on having the queue pair to itself.
 const UNRIVALLED: u8 = 16;
@@ -133,7 +131,7 @@ impl Queue {
             _ => {}
         }
         if needs_job {
-            inbox.add_job(self.this.clone(), Job::Lane(id));
+            inbox.add_job(self.this.clone(), Job::Lane(self.id, id));
         }
         lane.is_watched = is_busy;
         lane.has_job |= needs_job;
@@ -151,38 +149,6 @@ impl Queue {
         } else {
             self.schedule(&mut lane);
         }
-    }
-
-    /// Gives the lanes the results of all requests up to `last`, which have succeeded. False if it
-    /// came to an atomic or a READ whose result the device has left out.
-    pub(super) fn retire(
-        &self,
-        send: &mut SendQueue,
-        last: u64,
-        stats: &mut Stats,
-        poller: Poller,
-        deferred: &mut Deferred,
-    ) -> bool {
-        while let oldest = send.in_flight().head()
-            && oldest <= last
-        {
-            let id = send.in_flight().get(oldest).lane;
-            let lane = &mut *self.lanes.get(id).lock();
-            let is_anothers = match poller {
-                Poller::For(worker) => id.worker().is_some() && id.worker() != worker,
-                Poller::ForAll => false,
-            };
-            // A lane that no driver watches has a caller that polls for itself, and no task to wake.
-            let delivers = !(is_anothers && lane.is_watched);
-            let deferred = delivers.then_some(&mut *deferred);
-            if !lane.lane.retire(send, last, stats, deferred) {
-                return false;
-            }
-            if lane.is_watched || lane.lane.has_results() {
-                self.schedule(lane);
-            }
-        }
-        true
     }
 
     /// Changes a lane in a way that can take operations out of its line.

@@ -1,9 +1,9 @@
 //! The lanes of one queue, and which of them an operation takes.
 //!
 //! Each worker thread has a lane of its own for atomics, so workers meet at the queue pair once for
-//! each chain and not for each operation. Workers that outnumber the processors share lanes. While
-//! any lane waits for room in the send queue, all new operations take the shared lane, where they are
-//! served first come, first served.
+//! each chain and not for each operation. Where workers outnumber the processors, each processor has
+//! one instead. While any lane waits for room in the send queue, all new operations take the shared
+//! lane, where they are served first come, first served.
 
 use std::mem;
 use std::sync::OnceLock;
@@ -14,12 +14,13 @@ use tokio_rdma_device::Opcode;
 
 use super::cq::shard::Shard;
 use super::memory_line::MemoryLine;
-use super::mutex::{Mutex, MutexGuard, Padded};
 use super::pair::Phase;
 use super::self_poll::thread_number;
 use super::send::{BatchRole, Lane, LaneId, SlotId};
 use super::siblings::Takeovers;
 use super::{Operation, Queue};
+use crate::base::polled_mutex::{Mutex, MutexGuard, Padded};
+use crate::base::processor::processor_number;
 
 /// On a card, the caller that makes a chain this long posts it, however many operations are pending.
 pub(super) const CHAIN_LENGTH: u32 = 16;
@@ -113,6 +114,8 @@ pub(super) struct Lanes {
     urgent: OnceLock<Box<LaneCell>>,
     /// There are none, or a power of two.
     workers: Box<[OnceLock<Box<LaneCell>>]>,
+    /// Threads take the lane of their processor, so that two which run at once seldom have the same.
+    go_by_processor: bool,
     /// A lane waits for room. It is written under the lock of the queue's state.
     is_congested: AtomicBool,
     /// Whether callers post and poll on their way.
@@ -126,6 +129,7 @@ impl Lanes {
             shared: LaneCell::new(LaneId::SHARED, Phase::Open, combines),
             urgent: OnceLock::new(),
             workers: (0..shard.worker_count()).map(|_| OnceLock::new()).collect(),
+            go_by_processor: shard.is_crowded(),
             is_congested: AtomicBool::new(false),
             callers_help: shard.callers_help(),
             combines,
@@ -175,11 +179,15 @@ impl Queue {
     /// The lane for an atomic that this thread submits now.
     #[inline(always)]
     pub(super) fn lane_of_thread(&self) -> &LaneCell {
-        match self.worker_of_thread() {
-            Some(worker) if !self.lanes.is_congested.load(Ordering::Relaxed) => {
-                self.lazy_lane(LaneId::of_worker(worker))
-            }
-            _ => &self.lanes.shared,
+        self.worker_of_thread()
+            .map_or(&self.lanes.shared, |worker| self.lane_of(worker))
+    }
+
+    #[inline(always)]
+    fn lane_of(&self, worker: usize) -> &LaneCell {
+        match self.lanes.is_congested.load(Ordering::Relaxed) {
+            true => &self.lanes.shared,
+            false => self.lazy_lane(LaneId::of_worker(worker)),
         }
     }
 
@@ -190,13 +198,17 @@ impl Queue {
             return (self, &self.lanes.shared);
         };
         let queue = self.queue_of(worker);
-        (queue, queue.lane_of_thread())
+        (queue, queue.lane_of(worker))
     }
 
     #[inline(always)]
-    fn worker_of_thread(&self) -> Option<usize> {
+    pub(super) fn worker_of_thread(&self) -> Option<usize> {
         let last = self.lanes.workers.len().checked_sub(1)?;
-        Some(thread_number() & last)
+        let number = match self.lanes.go_by_processor {
+            true => processor_number(),
+            false => thread_number(),
+        };
+        Some(number & last)
     }
 
     pub(super) fn urgent_lane(&self) -> &LaneCell {

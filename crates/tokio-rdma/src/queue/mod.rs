@@ -27,6 +27,7 @@
 //! Against this order there is only `try_lock`. No code of the user's runs under these locks, except
 //! the `clone` of a waker: waking and dropping go through [`Deferred`].
 
+mod completions;
 mod cq;
 mod deferred;
 mod dispatch;
@@ -34,7 +35,6 @@ mod lanes;
 mod memory_line;
 #[cfg(all(test, tokio_rdma_loom))]
 mod model;
-mod mutex;
 mod pair;
 mod pipeline;
 mod recv;
@@ -45,6 +45,7 @@ mod spare_wakers;
 pub(crate) mod stream;
 mod submit;
 mod update;
+mod usher;
 
 use tokio_rdma_device::{Opcode, Remote, SendFlags};
 

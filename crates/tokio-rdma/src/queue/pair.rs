@@ -8,24 +8,24 @@ use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Waker};
 use std::{fmt, mem};
 
-use tokio_rdma_device::{Completion, QueuePair, Status};
+use tokio_rdma_device::QueuePair;
 
 use super::Deferred;
 use super::cq::inbox::Job;
-use super::cq::shard::{Poller, Shard};
-use super::cq::wr_id::{QueueId, WrId};
+use super::cq::shard::Shard;
+use super::cq::wr_id::QueueId;
 use super::lanes::Lanes;
 use super::memory_line::MemoryLineSignal;
-use super::mutex::{Mutex, MutexGuard, Padded};
 use super::recv::{ReceiveQueue, SharedPool, Supply};
 use super::send::{Cells, ChainEnd, Lane, LaneId, SendLimits, SendQueue};
 use super::siblings::{Role, Siblings};
 use super::stream::Stream;
 use super::update::Updates;
 use crate::base::error::{Error, ErrorKind, explain};
+use crate::base::polled_mutex::{Mutex, MutexGuard, Padded};
 use crate::base::stats::Stats;
 use crate::base::verb::Verb;
-use crate::memory::{Borrower, Buffer, Pools};
+use crate::memory::{Borrower, Buffer};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Phase {
@@ -97,7 +97,7 @@ pub(crate) struct Queue {
     pub(super) shard: Arc<Shard>,
     /// What the drivers' inboxes hold of it.
     pub(super) this: Weak<Self>,
-    id: QueueId,
+    pub(super) id: QueueId,
 }
 
 #[derive(Debug)]
@@ -117,7 +117,7 @@ pub(super) struct State {
     pub(super) posts_in_a_row: (LaneId, u8),
     cause: Option<Error>,
     /// A request has failed, so no later completion vouches for those before it.
-    has_failed_send: bool,
+    pub(super) has_failed_send: bool,
     /// What the lanes and the main driver have been told.
     published_phase: Phase,
     is_receiving: bool,
@@ -226,41 +226,6 @@ impl Queue {
             state.has_readers_job = false;
             state.receive.watch_readers(deferred);
         });
-    }
-
-    /// Takes completions that carry this queue's id.
-    pub(super) fn complete(
-        &self,
-        completions: &[Completion],
-        poller: Poller,
-        deferred: &mut Deferred,
-    ) {
-        let state = &mut *self.lock();
-        for (at, completion) in completions.iter().enumerate() {
-            // Two chains are retired in one pass. More could wake too many tasks in one poll.
-            let partner = completions.get(at + 1).filter(|_| at % 2 == 0);
-            if WrId(completion.id).is_receive() {
-                state.complete_receive(completion, &self.shard.pools, deferred);
-            } else if let Some(last) = state.complete_send(completion)
-                && !partner.is_some_and(|next| state.will_retire(next, last))
-                && !self.retire(&mut state.send, last, &mut state.stats, poller, deferred)
-            {
-                let in_flight = state.send.in_flight();
-                state.fail_send(Some(match in_flight.get(in_flight.head()).verb {
-                    Verb::Read => explain::short_read(),
-                    _ => explain::missing_result(),
-                }));
-            }
-        }
-        if state.stream.is_some() {
-            self.drive_stream(state, deferred);
-        }
-        if state.dropped_until.is_some() {
-            self.pass_dropped(state);
-        }
-        self.offer_room(&mut state.send);
-        self.wake_feeder();
-        self.publish(state);
     }
 
     /// From now on, posts no more READs and atomics at once than `limit`.
@@ -531,67 +496,6 @@ impl State {
         {
             self.stop(Some(explain::refused_call("ibv_post_recv", error)));
         }
-    }
-
-    fn complete_receive(
-        &mut self,
-        completion: &Completion,
-        pools: &Pools,
-        deferred: &mut Deferred,
-    ) {
-        let has_failed = completion.status != Status::SUCCESS;
-        if has_failed {
-            self.stop(explain::completion(completion, Verb::Receive));
-        }
-        let is_message = if self.receive.shared.is_some() {
-            self.receive.complete_shared(completion, pools, deferred)
-        } else if has_failed || self.receive.complete(completion, deferred) {
-            Ok(!has_failed)
-        } else {
-            Err(explain::stray_completion(completion))
-        };
-        match is_message {
-            Ok(true) => self.stats.count_message(completion),
-            Ok(false) => {}
-            Err(cause) => self.stop(Some(cause)),
-        }
-    }
-
-    /// Gives the sequence number up to which `completion` shows that all requests have succeeded,
-    /// or else stops the queue.
-    fn complete_send(&mut self, completion: &Completion) -> Option<u64> {
-        let in_flight = self.send.in_flight();
-        let sequence = WrId(completion.id).sequence_from(in_flight.head());
-        if sequence >= in_flight.tail() {
-            self.stop(Some(explain::stray_completion(completion)));
-            return None;
-        }
-        if completion.status != Status::SUCCESS {
-            self.fail_send(explain::completion(
-                completion,
-                in_flight.get(sequence).verb,
-            ));
-        }
-        match (self.has_failed_send, self.send.completes_in_order()) {
-            (true, _) => None,
-            (false, true) => Some(sequence),
-            (false, false) => self.send.succeeded_up_to(sequence),
-        }
-    }
-
-    /// Whether `completion` is the success of a request after `sequence`, and so retires that too.
-    fn will_retire(&self, completion: &Completion, sequence: u64) -> bool {
-        let (id, in_flight) = (WrId(completion.id), self.send.in_flight());
-        !id.is_receive()
-            && self.send.completes_in_order()
-            && completion.status == Status::SUCCESS
-            && (sequence + 1..in_flight.tail()).contains(&id.sequence_from(in_flight.head()))
-    }
-
-    #[cold]
-    fn fail_send(&mut self, cause: Option<Error>) {
-        self.has_failed_send = true;
-        self.stop(cause);
     }
 }
 

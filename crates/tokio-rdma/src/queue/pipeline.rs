@@ -3,16 +3,17 @@
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::task::{Context, Poll, ready};
-use std::vec::Drain;
+use std::{mem, slice};
 
 use tokio_rdma_device::{Opcode, SendFlags};
 
 use super::dispatch::PolledBy;
 use super::lanes::{CHAIN_LENGTH, LaneCell};
 use super::self_poll::Caller;
-use super::send::{BatchRole, NIL, SlotId};
-use super::{Finished, Operation, Queue};
-use crate::memory::Payload;
+use super::send::{NIL, SlotId};
+use super::{Finished, Queue};
+use crate::base::error::Outcome;
+use crate::memory::{Buffer, Payload};
 
 /// How many groups are under way at once. They fill half of the default send queue, so that other
 /// callers find room too.
@@ -25,7 +26,12 @@ const GROUPS_PER_POLL: usize = 16;
 pub(crate) trait Sink {
     /// An atomic has succeeded.
     fn prior(&mut self, opcode: &Opcode, prior: u64);
-    /// A transfer has ended, or any operation has failed.
+    /// The transfer of a single buffer has succeeded.
+    fn buffer(&mut self, buffer: Buffer) {
+        let (result, payload) = (Ok(0), Payload::One(buffer));
+        self.other(Finished { result, payload });
+    }
+    /// Any other operation has ended.
     fn other(&mut self, finished: Finished);
 }
 
@@ -41,7 +47,7 @@ struct SlotGroup<'a> {
 struct PipelineRun<'a> {
     queue: &'a Queue,
     unsubmitted: &'a [Opcode],
-    transfers: Drain<'a, (SendFlags, Payload)>,
+    transfers: slice::IterMut<'a, (SendFlags, Payload)>,
     groups: VecDeque<SlotGroup<'a>>,
     /// What the transfers of all its groups carry.
     bytes: usize,
@@ -54,30 +60,31 @@ impl Queue {
     pub(crate) async fn execute_each(
         &self,
         opcodes: &[Opcode],
-        transfers: &mut Vec<(SendFlags, Payload)>,
+        transfers: &mut [(SendFlags, Payload)],
         sink: &mut impl Sink,
     ) {
         let mut run = PipelineRun {
             queue: self,
             unsubmitted: opcodes,
-            transfers: transfers.drain(..),
+            transfers: transfers.iter_mut(),
             groups: VecDeque::with_capacity(GROUPS),
             bytes: 0,
-            caller: Caller::begin(self.lanes.callers_help),
+            caller: Caller::begin(self.lanes.callers_help).of_pipeline(),
         };
         poll_fn(|cx| run.poll(sink, cx)).await;
         run.caller.end();
         // Any that are left were not admitted.
         for opcode in run.unsubmitted {
-            let operation = run
-                .next_transfer(opcode)
-                .unwrap_or(Operation::bare(*opcode));
-            sink.other(operation.refused());
+            let transfer = run.next_transfer(opcode);
+            sink.other(Finished {
+                result: Err(Outcome::NotApplied),
+                payload: transfer.map(|it| mem::take(&mut it.1)).unwrap_or_default(),
+            });
         }
     }
 }
 
-impl PipelineRun<'_> {
+impl<'a> PipelineRun<'a> {
     fn poll(&mut self, sink: &mut impl Sink, cx: &mut Context<'_>) -> Poll<()> {
         let mut claimed = 0;
         while self.caller.polls_for_itself || claimed < GROUPS_PER_POLL {
@@ -92,12 +99,14 @@ impl PipelineRun<'_> {
                     .poll_finished(group.cell, last, &mut self.caller, cx)
             );
             for (opcode, &slot) in group.opcodes.iter().zip(&group.slots) {
-                match is_atomic(opcode)
-                    .then(|| lane.lane.claim_prior(slot))
-                    .flatten()
+                if is_atomic(opcode)
+                    && let Some(prior) = lane.lane.claim_prior(slot)
                 {
-                    Some(prior) => sink.prior(opcode, prior),
-                    None => sink.other(lane.lane.claim(slot)),
+                    sink.prior(opcode, prior);
+                } else if let Some(buffer) = lane.lane.claim_buffer(slot) {
+                    sink.buffer(buffer);
+                } else {
+                    sink.other(lane.lane.claim(slot));
                 }
             }
             drop(lane);
@@ -120,12 +129,12 @@ impl PipelineRun<'_> {
             let (mut slots, mut count, mut bytes) = ([NIL; CHAIN_LENGTH as usize], 0, 0);
             for (opcode, slot) in self.unsubmitted.iter().zip(&mut slots) {
                 count += 1;
-                let Some(transfer) = self.next_transfer(opcode) else {
+                let Some((flags, payload)) = self.next_transfer(opcode) else {
                     *slot = lane.lane.push_bare(*opcode);
                     continue;
                 };
-                bytes += transfer.payload.size();
-                *slot = lane.lane.push(transfer, BatchRole::Follows);
+                bytes += payload.size();
+                *slot = lane.lane.push_transfer(*opcode, *flags, payload);
                 if bytes >= self.queue.pipeline_bytes / GROUPS {
                     break;
                 }
@@ -152,16 +161,8 @@ impl PipelineRun<'_> {
     }
 
     #[inline(always)]
-    fn next_transfer(&mut self, opcode: &Opcode) -> Option<Operation> {
-        if is_atomic(opcode) {
-            return None;
-        }
-        let (flags, payload) = self.transfers.next()?;
-        Some(Operation {
-            flags,
-            payload,
-            ..Operation::bare(*opcode)
-        })
+    fn next_transfer(&mut self, opcode: &Opcode) -> Option<&'a mut (SendFlags, Payload)> {
+        (!is_atomic(opcode)).then(|| self.transfers.next())?
     }
 }
 

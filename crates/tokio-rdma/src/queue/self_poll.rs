@@ -9,14 +9,15 @@ use std::cell::Cell;
 use std::hint;
 use std::pin::pin;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
-use tokio::task::{coop, yield_now};
+use tokio::task::{self, coop, yield_now};
 
 use super::cq::shard::Poller;
 use super::lanes::{LaneCell, LaneGuard};
 use super::send::SlotId;
+use super::usher::Backoff;
 use super::{Deferred, Queue};
 #[cfg(not(all(test, tokio_rdma_loom)))]
 use crate::base::process::Uptime;
@@ -39,8 +40,9 @@ pub(super) struct Thread {
     submitted: Cell<u32>,
     /// How many more operations have to be alone.
     pub(super) streak_to_go: Cell<u8>,
-    /// When a caller last came back from a yield.
+    /// When a caller last came back from a yield, or went to the usher.
     slice_began: Cell<Option<Uptime>>,
+    usher_backoff: Cell<Backoff>,
     pub(super) number: Cell<Option<usize>>,
 }
 
@@ -50,6 +52,7 @@ impl Thread {
             submitted: Cell::new(0),
             streak_to_go: Cell::new(0),
             slice_began: Cell::new(None),
+            usher_backoff: Cell::new(Backoff::NONE),
             number: Cell::new(None),
         }
     }
@@ -81,7 +84,15 @@ pub(super) struct Caller {
     /// Its place among the operations of the thread that submitted it.
     serial: u32,
     pub(super) polls_for_itself: bool,
-    has_yielded: bool,
+    /// It keeps the CPU busy between its waits, and so has no time to spare for the usher.
+    is_pipeline: bool,
+    yielded: Option<Yield>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Yield {
+    Plain,
+    Ushered,
 }
 
 impl Caller {
@@ -104,7 +115,14 @@ impl Caller {
     /// For a task that yields between its operations anyway.
     pub(super) fn without_yields(self) -> Self {
         Self {
-            has_yielded: true,
+            yielded: Some(Yield::Plain),
+            ..self
+        }
+    }
+
+    pub(super) fn of_pipeline(self) -> Self {
+        Self {
+            is_pipeline: true,
             ..self
         }
     }
@@ -112,7 +130,8 @@ impl Caller {
     /// Notes whether the thread has submitted anything else while this call was under way.
     #[inline(always)]
     pub(super) fn end(&self) {
-        THREAD.with(|thread| {
+        // Unlike `with`, this is always inlined.
+        let _ = THREAD.try_with(|thread| {
             thread
                 .streak_to_go
                 .set(match thread.submitted.get() == self.serial {
@@ -122,20 +141,30 @@ impl Caller {
         });
     }
 
-    /// Gives the time, or yields if callers have had the thread for a slice.
-    fn poll_slice(&mut self, slice: Duration, cx: &mut Context<'_>) -> Poll<Uptime> {
+    /// Gives the time, unless it yields first: through the usher, or once callers have had the thread
+    /// for a slice.
+    fn poll_slice(&mut self, queue: &Queue, cx: &mut Context<'_>) -> Poll<Uptime> {
         let now = Uptime::now();
+        let slice = match queue.shard.is_parallel() {
+            true => PARALLEL_SLICE,
+            false => SLICE,
+        };
         THREAD.with(|thread| {
-            if self.has_yielded {
-                self.has_yielded = false;
+            let (began, backoff) = (thread.slice_began.get(), thread.usher_backoff.get());
+            let elapsed = began.map_or(Duration::MAX, |began| now - began);
+            if let Some(yielded) = self.yielded.take() {
                 self.polls_for_itself = thread.submitted.get() == self.serial;
                 thread.slice_began.set(Some(now));
-            } else if thread
-                .slice_began
-                .get()
-                .is_none_or(|began| now - began > slice)
-            {
-                self.has_yielded = true;
+                thread.usher_backoff.set(match yielded {
+                    Yield::Plain => backoff.after_plain_yield(),
+                    Yield::Ushered => backoff.after_ushered_yield(elapsed),
+                });
+            } else if !self.is_pipeline && backoff.is_over() && queue.usher_takes(cx.waker()) {
+                self.yielded = Some(Yield::Ushered);
+                thread.slice_began.set(Some(now));
+                return Poll::Pending;
+            } else if elapsed > slice {
+                self.yielded = Some(Yield::Plain);
                 // Its first poll has Tokio wake this task once the others have had their turn.
                 return pin!(yield_now()).poll(cx).map(|()| now);
             }
@@ -159,12 +188,7 @@ impl Queue {
     ) -> Poll<LaneGuard<'a>> {
         if caller.polls_for_itself {
             // The request has been posted, so a yield costs nothing while it is on its way.
-            let slice = if self.shard.is_parallel() {
-                PARALLEL_SLICE
-            } else {
-                SLICE
-            };
-            let began = ready!(caller.poll_slice(slice, cx));
+            let began = ready!(caller.poll_slice(self, cx));
             if caller.polls_for_itself
                 && let Some(lane) = self.self_poll(cell, slot, began)
             {
@@ -181,6 +205,14 @@ impl Queue {
         drop(lane);
         drop(stale_waker);
         Poll::Pending
+    }
+
+    /// Whether the usher of this thread will have the task of `waker` run again.
+    fn usher_takes(&self, waker: &Waker) -> bool {
+        // Outside a task, as in `block_on`, Tokio's own yield rouses nobody.
+        let worker = self.worker_of_thread().filter(|_| task::try_id().is_some());
+        let usher = worker.and_then(|worker| self.shard.usher(worker));
+        usher.is_some_and(|usher| !usher.fears_theft() && usher.requeue(waker))
     }
 
     fn self_poll<'a>(

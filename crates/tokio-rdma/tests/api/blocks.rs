@@ -1,6 +1,6 @@
 //! Parts of a buffer, pools of blocks, and pipelines that move them.
 
-use std::mem;
+use std::{iter, mem};
 
 use futures::FutureExt;
 use test_support::allocations;
@@ -105,6 +105,73 @@ fn a_block_goes_back_whole_with_its_last_part_to_the_first_who_waits() {
         drop(head);
         assert!(pool.try_take().is_none());
         assert_eq!(&waiting.await[..], b"aaa");
+        Ok(())
+    });
+}
+
+#[test]
+fn tasks_that_need_several_blocks_get_them_in_order_and_lose_none_if_they_give_up() {
+    run(async {
+        let pool = BlockPool::new(Buffer::from_owner([0; 4]), 1)?;
+        let refusal = pool.take_many(5).await.unwrap_err();
+        assert_error(&refusal, InvalidInput, &["5 blocks", "at most 4"]);
+        let mut held = pool.take_many(3).await?;
+        let quitter = start(pool.take_many(4)).await;
+        let mut first = start(pool.take_many(3)).await;
+        let mut second = start(pool.take()).await;
+        held.pop();
+        drop(quitter);
+        assert!((&mut first).now_or_never().is_none() && pool.try_take().is_none());
+        held.pop();
+        assert!((&mut second).now_or_never().is_none());
+        assert_eq!(first.await?.len(), 3);
+        drop((second, held));
+        assert_eq!(pool.available(), 4);
+        assert_eq!(
+            iter::from_fn(|| pool.try_take()).collect::<Vec<_>>().len(),
+            4
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn threads_that_contend_for_a_pool_never_share_a_block_and_its_memory_ends_with_the_last() {
+    run_on(multi_thread, async {
+        let mut memory = Buffer::from_owner(vec![0_u8; 8]);
+        let owner = memory.split_to(0)?;
+        let pool = BlockPool::new(memory, 1)?;
+        let tasks = Vec::from_iter((1..=6).map(|mark| {
+            let pool = pool.clone();
+            tokio::spawn(async move {
+                let mut rng = fastrand::Rng::with_seed(mark.into());
+                for _ in 0..2000 {
+                    let mut blocks = match rng.u8(..4) {
+                        0 => vec![pool.take().await],
+                        1 => Vec::from_iter(pool.try_take()),
+                        2 => pool.take_many(8).now_or_never().unwrap_or(Ok(vec![]))?,
+                        _ => pool.take_many(rng.usize(..=8)).await?,
+                    };
+                    blocks.iter_mut().for_each(|block| block[0] = mark);
+                    tokio::task::yield_now().await;
+                    assert!(blocks.iter().all(|block| block[0] == mark));
+                }
+                Ok::<_, tokio_rdma::Error>(())
+            })
+        }));
+        for task in tasks {
+            task.await??;
+        }
+        assert_eq!(pool.available(), 8);
+        let last = pool.take().await;
+        drop(pool);
+        let (_, owner) = owner
+            .into_owner::<Vec<u8>>()
+            .await
+            .unwrap_err()
+            .into_parts();
+        drop(last);
+        assert_eq!(owner.into_owner::<Vec<u8>>().await?.len(), 8);
         Ok(())
     });
 }

@@ -201,7 +201,7 @@ impl Server<'_> {
         let queue = &requester.0.link.queue;
         let mut results = UntilFailure(&mut self.priors, false);
         queue
-            .execute_each(&self.for_card, &mut Vec::new(), &mut results)
+            .execute_each(&self.for_card, &mut [], &mut results)
             .await;
         self.for_card.clear();
         match results {

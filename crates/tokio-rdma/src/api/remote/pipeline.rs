@@ -1,11 +1,11 @@
 //! Many independent operations in one call.
 
 use std::ops::Range;
-use std::{fmt, iter, mem};
+use std::{fmt, mem};
 
 use futures::future::{OptionFuture, join3};
 use futures::{StreamExt, stream};
-use tokio_rdma_device::{Opcode, SendFlags};
+use tokio_rdma_device::{Opcode, Remote, SendFlags};
 
 use super::atomic::exchanged;
 use super::{Output, RemoteAtomicU64, RemoteRegion};
@@ -13,7 +13,8 @@ use crate::api::connection::{Connection, Failure, Route, Source, Step};
 use crate::api::relay::Path;
 use crate::api::shared_region::SharedRegion;
 use crate::base::error::{Error, Result};
-use crate::memory::{Buffer, BufferError, Payload, Role};
+use crate::base::in_place::push_with;
+use crate::memory::{Access, Buffer, BufferError, Payload, Role};
 use crate::queue::{Finished, Sink};
 
 /// How many transfers may wait for a registration or a bounce buffer at once.
@@ -108,14 +109,16 @@ impl<'a> Pipeline<'a> {
 
     /// Adds a [`RemoteRegion::read`].
     pub fn read(&mut self, region: &'a RemoteRegion, offset: usize, buffer: Buffer) -> &mut Self {
-        let len = buffer.len();
-        self.push_block(region, || region.read_opcode(offset, len), buffer)
+        let remote = region.locate(Access::READ, offset, buffer.size());
+        self.push_block(region, remote, |remote| Opcode::Read { remote }, buffer)
     }
 
     /// Adds a [`RemoteRegion::write`].
     pub fn write(&mut self, region: &'a RemoteRegion, offset: usize, buffer: Buffer) -> &mut Self {
-        let len = buffer.len();
-        self.push_block(region, || region.write_opcode(offset, len, None), buffer)
+        let remote = region.locate(Access::WRITE, offset, buffer.size());
+        let immediate = None;
+        let opcode = |remote| Opcode::Write { remote, immediate };
+        self.push_block(region, remote, opcode, buffer)
     }
 
     /// Adds a [`RemoteRegion::read_into`].
@@ -177,21 +180,22 @@ impl<'a> Pipeline<'a> {
     fn push_block(
         &mut self,
         region: &RemoteRegion,
-        opcode: impl Fn() -> Result<Opcode>,
+        remote: Result<Remote>,
+        opcode: impl FnOnce(Remote) -> Opcode,
         mut buffer: Buffer,
     ) -> &mut Self {
         if buffer.size() >= self.shortest_block
             && region.connection.is(self.connection)
             && buffer.find_key(&self.connection.0.link.pd)
-            && let Ok(opcode) = opcode()
+            && let Ok(remote) = remote
         {
-            push_with(&mut self.opcodes, || opcode);
+            push_with(&mut self.opcodes, || opcode(remote));
             push_with(&mut self.transfers, || {
                 (SendFlags::empty(), Payload::One(buffer))
             });
             return self;
         }
-        self.push_other(&region.connection, opcode(), Payload::One(buffer))
+        self.push_other(&region.connection, remote.map(opcode), Payload::One(buffer))
     }
 
     fn push_other(
@@ -285,16 +289,10 @@ impl<'a> Pipeline<'a> {
             report(connection, notice.run(connection).await, &mut results).await;
         }
         opcodes.clear();
+        transfers.clear();
         (self.opcodes, self.transfers) = (opcodes, transfers);
         results
     }
-}
-
-/// Unlike `push`, this makes room first, so the value is built in place. Copying one that has just
-/// been built stalls the processor, for a tenth of what an add in a pipeline takes.
-#[inline(always)]
-fn push_with<T>(list: &mut Vec<T>, make: impl FnOnce() -> T) {
-    list.extend(iter::once_with(make));
 }
 
 /// The position, the result and the memory of a transfer, or of an operation that failed.
@@ -325,9 +323,7 @@ async fn relay(connection: &Connection, opcodes: &[Opcode]) -> Collector {
     }
     match connection.relay().await {
         Ok(queue) => {
-            queue
-                .execute_each(opcodes, &mut Vec::new(), &mut collector)
-                .await;
+            queue.execute_each(opcodes, &mut [], &mut collector).await;
             for (_, result, _) in &mut collector.unusual {
                 *result = mem::replace(result, Ok(())).map_err(Failure::of_relay);
             }
@@ -399,17 +395,17 @@ impl Sink for Collector {
         });
     }
 
+    #[inline(always)]
+    fn buffer(&mut self, buffer: Buffer) {
+        self.skip_gaps();
+        push_with(&mut self.results, || Ok(Output::Buffer(buffer)));
+    }
+
     fn other(&mut self, Finished { result, payload }: Finished) {
         self.skip_gaps();
-        let output = match (result, payload) {
-            (Ok(_), Payload::One(buffer)) => Ok(Output::Buffer(buffer)),
-            (result, payload) => {
-                let result = result.map(drop).map_err(Failure::Ended);
-                self.unusual.push((self.results.len(), result, payload));
-                placeholder()
-            }
-        };
-        self.results.push(output);
+        let result = result.map(drop).map_err(Failure::Ended);
+        self.unusual.push((self.results.len(), result, payload));
+        self.results.push(placeholder());
     }
 }
 

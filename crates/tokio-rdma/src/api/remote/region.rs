@@ -110,7 +110,8 @@ impl RemoteRegion {
             );
             return Err(Error::new(ErrorKind::OutOfBounds, message));
         };
-        let Remote { addr, .. } = self.locate(start, len)?;
+        check_bounds(start, len, self.len())?;
+        let addr = self.descriptor.addr() + start as u64;
         Ok(Self {
             descriptor: self.descriptor.part(addr, len as u64),
             ..self.clone()
@@ -124,7 +125,7 @@ impl RemoteRegion {
         check_word(self.descriptor.addr(), offset, self.len())?;
         Ok(RemoteAtomicU64 {
             connection: self.connection.clone(),
-            remote: self.locate(offset, 0)?,
+            remote: self.locate(Access::ATOMIC, offset, 0)?,
             keeper: self.keeper.clone(),
             path: self.connection.path_to(&self.descriptor),
             is_urgent: false,
@@ -250,9 +251,8 @@ impl RemoteRegion {
 
     #[inline]
     pub(crate) fn read_opcode(&self, offset: usize, len: usize) -> Result<Opcode> {
-        self.access().require(Access::READ)?;
         Ok(Opcode::Read {
-            remote: self.locate(offset, len)?,
+            remote: self.locate(Access::READ, offset, len)?,
         })
     }
 
@@ -263,15 +263,16 @@ impl RemoteRegion {
         len: usize,
         immediate: Option<u32>,
     ) -> Result<Opcode> {
-        self.access().require(Access::WRITE)?;
         Ok(Opcode::Write {
-            remote: self.locate(offset, len)?,
+            remote: self.locate(Access::WRITE, offset, len)?,
             immediate,
         })
     }
 
+    /// Names `len` bytes at `offset`, for an operation that needs `access` to them.
     #[inline]
-    fn locate(&self, offset: usize, len: usize) -> Result<Remote> {
+    pub(super) fn locate(&self, access: Access, offset: usize, len: usize) -> Result<Remote> {
+        self.access().require(access)?;
         check_bounds(offset, len, self.len())?;
         Ok(Remote {
             addr: self.descriptor.addr() + offset as u64,

@@ -199,6 +199,7 @@ impl Buffer {
         Self::from_block(block, len, None)
     }
 
+    #[inline]
     pub(super) fn from_block(mut block: Box<Block>, len: usize, pool: Option<Arc<Pool>>) -> Self {
         block.len = len.min(block.capacity);
         Self {
@@ -343,7 +344,7 @@ impl Drop for Buffer {
         };
         // Repaying wakes those who wait for memory, so the block has to be free by then.
         let loan = block.loan.take();
-        match &self.pool {
+        match self.pool.take() {
             Some(pool) => pool.put_back(block),
             None => drop(block),
         }

@@ -19,8 +19,9 @@ use super::inbox::{Expecting, Inbox, Status};
 use super::shard::{Poller, Shard};
 use super::spin::{Spin, step_aside};
 use crate::base::error::explain;
+use crate::base::polled_mutex::MutexGuard;
 use crate::base::runtime::Runtime;
-use crate::queue::mutex::MutexGuard;
+use crate::queue::usher::PollingWorker;
 use crate::queue::{Deferred, spare_wakers};
 
 /// The step of Tokio's timer, and so the shortest wait that it can time.
@@ -37,7 +38,8 @@ struct TurnReport {
     has_worked: bool,
     /// There were completions, whose tasks should now get to run.
     has_completed: bool,
-    woken: usize,
+    /// It is to [follow](Driver::follows) the tasks that it has woken.
+    follows: bool,
     /// Work is left that needs no event: a full poll, or a post that is held back for a wave.
     is_unfinished: bool,
     /// It could not poll, so it must not sleep before it has tried again.
@@ -55,6 +57,8 @@ pub(in crate::queue) struct Driver {
     is_armed: bool,
     /// How many operations callers have polled for since this driver was last needed.
     self_polls: u32,
+    /// A worker's driver has this while it is awake.
+    awake: Option<PollingWorker>,
     deferred: Deferred,
     /// That of its own task's waker, once it runs.
     task_vtable: &'static RawWakerVTable,
@@ -69,6 +73,7 @@ impl Driver {
             worker,
             is_armed: false,
             self_polls: 0,
+            awake: None,
             deferred: Deferred::default(),
             task_vtable: Waker::noop().vtable(),
             timer: None,
@@ -79,7 +84,7 @@ impl Driver {
         self.task_vtable = poll_fn(|cx| Poll::Ready(cx.waker().vtable())).await;
         let mut spin = Spin::new(self.shard.polling, self.shard.engine);
         if self.worker.is_some() {
-            self.shard.inbox(None).worker_woke(false);
+            self.wake_as_worker(false);
         }
         loop {
             let turn = self.turn();
@@ -95,9 +100,8 @@ impl Driver {
                 Expecting::Messages => !status.worker_is_polling && !self.may_nap(status),
                 Expecting::Replies => true,
             };
-            let follows = self.follows(turn);
-            if turn.is_unfinished || follows {
-                step_aside(follows).await;
+            if turn.is_unfinished || turn.follows {
+                step_aside(turn.follows).await;
             } else if should_poll && spin.goes_on() {
                 if turn.has_completed || !spin.stays_on_cpu() {
                     yield_now().await;
@@ -110,13 +114,15 @@ impl Driver {
         }
     }
 
-    /// Whether to queue up right behind the tasks that `turn` has woken. For a single task that pays
-    /// only if a reply or a message may come, and there is no idle worker that it would rouse.
-    fn follows(&self, turn: TurnReport) -> bool {
+    /// Whether to queue up right behind the tasks that it has `woken`. For a single task that pays
+    /// only if a reply or a message may come. Where there are several workers it rouses an idle one,
+    /// and a worker's driver accepts that, since a yield would steal tasks that are well placed.
+    fn follows(&self, woken: usize, status: Status) -> bool {
+        let may_rouse = self.worker.is_some() || !self.shard.is_parallel();
         self.shard.engine == Engine::Hardware
-            && match turn.woken {
+            && match woken {
                 0 => false,
-                1 => turn.status.expecting != Expecting::Nothing && !self.shard.is_parallel(),
+                1 => status.expecting != Expecting::Nothing && may_rouse,
                 _ => true,
             }
     }
@@ -131,9 +137,10 @@ impl Driver {
     async fn sleep(&mut self, status: Status) -> Waking {
         if self.worker.is_some() {
             let is_waiting = status.expecting == Expecting::Replies;
+            self.awake = None;
             self.shard.inbox(None).worker_sleeps(is_waiting);
             let waking = poll_fn(|cx| self.poll_wake(false, cx)).await;
-            self.shard.inbox(None).worker_woke(is_waiting);
+            self.wake_as_worker(is_waiting);
             return waking;
         }
         let is_nap = self.may_nap(status) && !status.worker_is_polling;
@@ -152,6 +159,11 @@ impl Driver {
         waking
     }
 
+    fn wake_as_worker(&mut self, was_waiting: bool) {
+        self.awake = Some(PollingWorker::new());
+        self.shard.inbox(None).worker_woke(was_waiting);
+    }
+
     fn inbox(&self) -> MutexGuard<'_, Inbox> {
         self.shard.inbox(self.worker)
     }
@@ -166,33 +178,28 @@ impl Driver {
         if self.worker.is_none() {
             self.self_polls += self.shard.take_self_polls();
         }
-        let mut woken = self.wake_tasks();
-        let mut status = self.inbox().read();
-        let has_jobs = status.job_count > 0;
+        let mut inbox = self.shard.inbox(self.worker);
+        let has_jobs = inbox.has_jobs_beside(self.deferred.premature_job.take());
         if has_jobs {
-            self.shard
-                .do_jobs(self.worker, status.job_count, &mut self.deferred);
-            woken += self.wake_tasks();
-            status = self.inbox().read();
+            inbox = self.shard.do_jobs(self.worker, inbox, &mut self.deferred);
         }
+        let status = inbox.read();
+        drop(inbox);
+        let woken = self.deferred.wake_count();
+        let follows = self.follows(woken, status);
+        if follows {
+            // Its next turn comes right after those tasks have run.
+            self.deferred.wake_and_keep(self.task_vtable);
+        }
+        self.deferred.run();
         TurnReport {
             status,
             has_worked: polled.count > 0 || has_jobs,
             has_completed: polled.count > 0 || woken > 0,
-            woken,
+            follows,
             is_unfinished: polled.may_have_more || status.job_count > 0,
             was_contended: polled.was_contended,
         }
-    }
-
-    fn wake_tasks(&mut self) -> usize {
-        let woken = self.deferred.wake_count();
-        // It then follows those tasks, so its next turn comes right after they have run.
-        if woken > 1 && self.shard.engine == Engine::Hardware {
-            self.deferred.wake_and_keep(self.task_vtable);
-        }
-        self.deferred.run();
-        woken
     }
 
     fn arm(&mut self) {

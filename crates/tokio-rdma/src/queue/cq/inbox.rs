@@ -6,14 +6,15 @@ use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Waker};
 
 use super::sweeper::Sweeper;
+use super::wr_id::QueueId;
 use crate::queue::Queue;
 use crate::queue::send::LaneId;
 
 /// Work that a queue needs of a driver.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::queue) enum Job {
     /// The lane has operations to post, or results to deliver.
-    Lane(LaneId),
+    Lane(QueueId, LaneId),
     /// A message is unread although readers wait, so the one that was woken may never come.
     Readers,
 }
@@ -141,6 +142,11 @@ impl Inbox {
 
     pub(super) fn take_job(&mut self) -> Option<(Weak<Queue>, Job)> {
         self.jobs.pop_front()
+    }
+
+    /// Whether it has any job other than `job`.
+    pub(super) fn has_jobs_beside(&self, job: Option<Job>) -> bool {
+        self.jobs.len() > 1 || self.jobs.front().is_some_and(|it| Some(it.1) != job)
     }
 
     pub(super) fn job_count(&self) -> usize {

@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::{fmt, mem, slice};
 
 use futures::future::BoxFuture;
+use tokio::runtime::RuntimeMetrics;
 use tokio_rdma_device::{Completion, CompletionQueue, Engine};
 
 use super::driver::Driver;
@@ -14,9 +15,10 @@ use super::polling::Polling;
 use super::sweeper::Sweeper;
 use super::wr_id::{QueueId, WrId};
 use crate::base::error::{Error, explain};
+use crate::base::polled_mutex::{Mutex, MutexGuard, Padded};
 use crate::memory::Pools;
-use crate::queue::mutex::{Mutex, MutexGuard, Padded};
 use crate::queue::send::WORK_LIMIT;
+use crate::queue::usher::Usher;
 use crate::queue::{Deferred, Queue, QueueParts, SharedPool};
 
 /// How many completions one poll takes.
@@ -27,10 +29,14 @@ const JOBS_PER_TURN: usize = 32;
 /// What runs the tasks of a shard.
 pub(in crate::queue) struct Executor {
     pub(in crate::queue) spawn: Box<dyn Fn(BoxFuture<'static, ()>) + Send + Sync>,
+    /// Those of its runtime, if that is Tokio's.
+    pub(in crate::queue) metrics: Option<RuntimeMetrics>,
     /// Whether it has several threads.
     pub(in crate::queue) is_parallel: bool,
     /// How many lanes and drivers its threads then share. It is a power of two.
     pub(in crate::queue) lanes: usize,
+    /// Its threads outnumber the processors, and have been given fewer lanes for that.
+    pub(in crate::queue) is_crowded: bool,
 }
 
 /// Who polls the completion queue, which decides whose tasks it wakes.
@@ -68,6 +74,8 @@ pub(crate) struct Shard {
     reservations: Mutex<Reservations>,
     /// It is there if the runtime has several workers.
     sweeper: Option<Arc<Sweeper>>,
+    /// One for each worker, which is made on first use. There are none unless callers poll for themselves.
+    ushers: Box<[OnceLock<Usher>]>,
     /// Buffers for the shard's connections, so that those of two shards share no lock.
     pub(crate) pools: Pools,
 }
@@ -108,6 +116,11 @@ impl Shard {
     ) -> Arc<Self> {
         let has_workers = executor.is_parallel && polling != Polling::Events;
         let workers = if has_workers { executor.lanes } else { 0 };
+        let ushers = if engine == Engine::Hardware {
+            workers
+        } else {
+            0
+        };
         let sweeper = executor.is_parallel.then(Arc::default);
         Arc::new(Self {
             polling,
@@ -126,6 +139,7 @@ impl Shard {
             self_polls: Padded::default(),
             reservations: Mutex::default(),
             sweeper,
+            ushers: (0..ushers).map(|_| OnceLock::new()).collect(),
             pools: Pools::private(),
         })
     }
@@ -157,6 +171,10 @@ impl Shard {
         self.executor.is_parallel
     }
 
+    pub(in crate::queue) fn is_crowded(&self) -> bool {
+        self.executor.is_crowded
+    }
+
     /// Whether callers post and poll on their way. That pays only where neither enters the kernel.
     pub(in crate::queue) fn callers_help(&self) -> bool {
         self.engine == Engine::Hardware && self.polling != Polling::Events
@@ -174,6 +192,15 @@ impl Shard {
                 self.inbox(Some(worker)).end();
             }
         }
+    }
+
+    pub(in crate::queue) fn usher(&self, worker: usize) -> Option<&Usher> {
+        let metrics = self.executor.metrics.as_ref()?;
+        Some(self.ushers.get(worker)?.get_or_init(|| {
+            let (usher, task) = Usher::new(metrics.clone());
+            self.spawn(task);
+            usher
+        }))
     }
 
     /// The inbox of a worker that has been [added](Self::add_worker), or of the main driver.
@@ -336,23 +363,29 @@ impl Shard {
         });
     }
 
-    /// Does some of the `count` jobs in a driver's inbox. One that has to wait goes to the back of it.
-    pub(super) fn do_jobs(&self, worker: Option<usize>, count: usize, deferred: &mut Deferred) {
-        for _ in 0..count.min(JOBS_PER_TURN) {
-            let Some((queue, job)) = self.inbox(worker).take_job() else {
-                return;
+    /// Does some of the jobs in the `inbox` of `worker`. One that has to wait goes to the back of it.
+    pub(super) fn do_jobs<'a>(
+        &'a self,
+        worker: Option<usize>,
+        mut inbox: MutexGuard<'a, Inbox>,
+        deferred: &mut Deferred,
+    ) -> MutexGuard<'a, Inbox> {
+        for _ in 0..inbox.job_count().min(JOBS_PER_TURN) {
+            let Some((queue, job)) = inbox.take_job() else {
+                break;
             };
-            let Some(queue) = queue.upgrade() else {
-                continue;
-            };
-            match job {
-                Job::Lane(lane) => queue.serve_lane(lane, deferred),
-                Job::Readers => queue.serve_readers(deferred),
+            drop(inbox);
+            match (queue.upgrade(), job) {
+                (Some(queue), Job::Lane(_, lane)) => queue.serve_lane(lane, deferred),
+                (Some(queue), Job::Readers) => queue.serve_readers(deferred),
+                (None, _) => {}
             }
+            inbox = self.inbox(worker);
             if deferred.wake_count() >= WORK_LIMIT {
-                return;
+                break;
             }
         }
+        inbox
     }
 
     /// Stands in for each driver that is active and has taken no turn since the last sweep.
@@ -360,8 +393,7 @@ impl Shard {
         for driver in self.drivers() {
             if self.inbox(driver).is_stuck() {
                 self.try_poll(Poller::For(driver), deferred);
-                let count = self.inbox(driver).job_count();
-                self.do_jobs(driver, count, deferred);
+                drop(self.do_jobs(driver, self.inbox(driver), deferred));
             }
         }
     }

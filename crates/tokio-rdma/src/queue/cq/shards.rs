@@ -119,10 +119,13 @@ impl Shards {
             };
             if is_first {
                 let spawner = runtime.clone();
+                let lanes = lane_count(workers, self.processors);
                 let executor = Executor {
                     spawn: Box::new(move |task| drop(spawner.spawn(task))),
+                    metrics: Some(runtime.metrics()),
                     is_parallel: workers > 1,
-                    lanes: lane_count(workers, self.processors),
+                    lanes,
+                    is_crowded: lanes < LaneId::WORKERS,
                 };
                 let shard = Shard::new(completions, capacity, self.polling, info.engine, executor);
                 // A queue that was opened for smaller connections is dropped unused.

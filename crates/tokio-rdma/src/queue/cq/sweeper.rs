@@ -13,8 +13,8 @@ use tokio::time::sleep;
 
 use super::driver::TICK;
 use super::shard::Shard;
+use crate::base::polled_mutex::Mutex;
 use crate::queue::Deferred;
-use crate::queue::mutex::Mutex;
 
 #[derive(Debug, Default)]
 pub(super) struct Sweeper(Mutex<State>);

@@ -102,8 +102,10 @@ impl Rig {
         };
         let executor = Executor {
             spawn: Box::new(run),
+            metrics: None,
             is_parallel: setup.is_parallel,
             lanes: 2,
+            is_crowded: false,
         };
         let card = Arc::new(card);
         let shard = Shard::new(card.clone(), 8, Polling::Adaptive, setup.engine, executor);
@@ -127,7 +129,7 @@ impl Rig {
                 piece,
                 inline: 0,
                 combine: true,
-                signals_all: false,
+                completes_in_order: true,
                 checks_reads: false,
                 pipeline_bytes: usize::MAX,
             },

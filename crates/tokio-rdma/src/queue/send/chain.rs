@@ -6,9 +6,9 @@ use tokio_rdma_device::{Opcode, Segment, SendFlags, SendRequest};
 use super::combine::CombinedAdd;
 use super::in_flight::Posted;
 use super::lane::{Lane, LaneId};
-use super::pieces::Piece;
 use super::slots::{BatchRole, NIL, Slot, SlotId, Stage};
 use super::{SendQueue, WORK_LIMIT};
+use crate::base::in_place::push_with;
 use crate::base::stats::Stats;
 use crate::base::verb::Verb;
 
@@ -257,34 +257,33 @@ impl Lane {
             self.marks
                 .next_piece(cursor, (id, slot), limits, &send.in_flight, segments)
         } else {
-            cursor.next(slot.opcode, &slot.payload, limits, |it| segments.push(it))
+            cursor.next(&slot.opcode, &slot.payload, limits, |it| segments.push(it))
         };
-        let Piece {
-            opcode,
-            len,
-            is_last,
-            ..
-        } = piece;
-        let verb = Verb::of(&opcode);
-        // The requests before one that can take long get a completion of their own.
-        if verb.needs_receive() || len >= LONG_TRANSFER {
-            self.chain.signal_last();
-        }
-        self.chain.requests.push(SendRequest {
+        let requests = &mut self.chain.requests;
+        push_with(requests, || SendRequest {
             id: send.ids.with_sequence(sequence),
-            opcode,
+            opcode: slot.opcode,
             flags,
             segments: first_segment..self.chain.segments.len() as u32,
         });
+        let (request, earlier) = requests.split_last_mut().expect("it has just been added");
+        piece.aim(&mut request.opcode);
+        let verb = Verb::of(&request.opcode);
+        // The requests before one that can take long get a completion of their own.
+        if (verb.needs_receive() || piece.len >= LONG_TRANSFER)
+            && let Some(before) = earlier.last_mut()
+        {
+            before.flags |= SendFlags::SIGNALED;
+        }
         send.in_flight.push_transfer(
             Posted {
                 verb,
                 lane: self.id,
-                slot: if is_last { id } else { NIL },
+                slot: if piece.is_last { id } else { NIL },
             },
-            len,
+            piece.len,
         );
-        if is_last {
+        if piece.is_last {
             self.slots.pop();
         }
         true

@@ -15,7 +15,7 @@ use super::wave::Wave;
 use super::{SendQueue, WORK_LIMIT};
 use crate::base::error::Outcome;
 use crate::base::stats::Stats;
-use crate::memory::Payload;
+use crate::memory::{Buffer, Payload};
 use crate::queue::{Deferred, Finished, Operation};
 
 /// Names one of a queue's lanes.
@@ -94,10 +94,24 @@ impl Lane {
         (id, will_combine)
     }
 
-    /// Puts a pipeline's atomic, or its transfer of nothing, at the end of the line.
+    /// Puts a pipeline's atomic at the end of the line.
     #[inline(always)]
     pub(in crate::queue) fn push_bare(&mut self, opcode: Opcode) -> SlotId {
         self.slots.push_bare(opcode, BatchRole::Follows).0
+    }
+
+    /// Puts a pipeline's transfer at the end of the line, and takes its `payload`.
+    #[inline(always)]
+    pub(in crate::queue) fn push_transfer(
+        &mut self,
+        opcode: Opcode,
+        flags: SendFlags,
+        payload: &mut Payload,
+    ) -> SlotId {
+        let (id, slot) = self.slots.push_bare(opcode, BatchRole::Follows);
+        slot.flags = flags;
+        mem::swap(&mut slot.payload, payload);
+        id
     }
 
     /// Puts any operation at the end of the line.
@@ -264,6 +278,22 @@ impl Lane {
         self.slots.release_bare(id);
         self.wave.leave(wave);
         Some(prior)
+    }
+
+    /// Frees the slot of a transfer of a single buffer, if it has succeeded, and gives the buffer.
+    #[inline(always)]
+    pub(in crate::queue) fn claim_buffer(&mut self, id: SlotId) -> Option<Buffer> {
+        let slot = &mut self.slots[id];
+        let (Stage::Done(wave), Payload::One(buffer)) = (slot.stage, &mut slot.payload) else {
+            return None;
+        };
+        let buffer = mem::take(buffer);
+        // What is left holds no memory, so there is nothing to drop.
+        mem::forget(mem::take(&mut slot.payload));
+        slot.flags = SendFlags::empty();
+        self.slots.release_bare(id);
+        self.wave.leave(wave);
+        Some(buffer)
     }
 
     /// Whether the operation has ended, one way or the other.

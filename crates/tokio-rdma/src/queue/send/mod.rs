@@ -34,8 +34,8 @@ pub(crate) struct SendLimits {
     pub(crate) piece: PieceLimits,
     pub(crate) inline: u32,
     pub(crate) combine: bool,
-    /// Every request asks for a completion, and that of a WRITE or a SEND says nothing of earlier READs.
-    pub(crate) signals_all: bool,
+    /// A completion shows that all earlier requests have ended too. If not, each request asks for one.
+    pub(crate) completes_in_order: bool,
     /// The device can complete a READ without all of its bytes, so each is checked.
     pub(crate) checks_reads: bool,
     /// A pipeline submits nothing more while it has this many bytes under way.
@@ -73,10 +73,10 @@ impl SendQueue {
             fetch_limit: 0,
             holds: 0,
             limits_bulk: false,
-            signal_interval: match (limits.signals_all, overlap) {
-                (true, _) => 1,
-                (false, true) => half.min(16),
-                (false, false) => half,
+            signal_interval: match (limits.completes_in_order, overlap) {
+                (false, _) => 1,
+                (true, true) => half.min(16),
+                (true, false) => half,
             },
             ids: WrId::send(queue),
             in_flight: InFlight::new(limits.depth, cells),
@@ -107,11 +107,11 @@ impl SendQueue {
 
     /// Whether a completion shows that all earlier requests have succeeded too.
     pub(super) fn completes_in_order(&self) -> bool {
-        !self.limits.signals_all
+        self.limits.completes_in_order
     }
 
-    /// For a device that does not: the request up to which all have succeeded, now that `sequence` has.
-    /// READs complete in order among themselves, and so do the others.
+    /// The request up to which all have succeeded, now that `sequence` has, on a device that completes
+    /// out of order. READs are still in order among themselves, and so are the other requests.
     #[cold]
     pub(super) fn succeeded_up_to(&mut self, sequence: u64) -> Option<u64> {
         let in_flight = &self.in_flight;

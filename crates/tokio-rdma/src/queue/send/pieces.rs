@@ -21,20 +21,34 @@ pub(super) struct Cursor {
 }
 
 /// One request of a transfer.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Piece {
-    pub(super) opcode: Opcode,
     /// How far into the transfer it starts.
     pub(super) start: usize,
     pub(super) len: u32,
     pub(super) is_last: bool,
 }
 
+impl Piece {
+    /// Turns the opcode of the whole transfer into that of this piece.
+    #[inline(always)]
+    pub(super) fn aim(self, opcode: &mut Opcode) {
+        if let Opcode::Read { remote } | Opcode::Write { remote, .. } = opcode {
+            remote.addr += self.start as u64;
+        }
+        if let (Opcode::Write { immediate, .. }, false) = (opcode, self.is_last) {
+            // The peer is to hear of the WRITE once, when all of it is there.
+            *immediate = None;
+        }
+    }
+}
+
 impl Cursor {
     /// Cuts the next piece, and hands its segments to `emit`. After the last it starts afresh.
+    #[inline(always)]
     pub(super) fn next(
         &mut self,
-        mut opcode: Opcode,
+        opcode: &Opcode,
         payload: &Payload,
         limits: PieceLimits,
         mut emit: impl FnMut(Segment),
@@ -57,17 +71,10 @@ impl Cursor {
             emit(segment);
         }
         let is_last = self.done == total;
-        if let Opcode::Read { remote } | Opcode::Write { remote, .. } = &mut opcode {
-            remote.addr += start as u64;
-        }
         if is_last {
             *self = Self::default();
-        } else if let Opcode::Write { immediate, .. } = &mut opcode {
-            // The peer is to hear of the WRITE once, when all of it is there.
-            *immediate = None;
         }
         Piece {
-            opcode,
             start,
             len: limits.bytes - room,
             is_last,
@@ -79,7 +86,7 @@ impl Cursor {
 pub(crate) fn count_pieces(opcode: Opcode, payload: &Payload, limits: PieceLimits) -> usize {
     let mut cursor = Cursor::default();
     let mut count = 1;
-    while !cursor.next(opcode, payload, limits, drop).is_last {
+    while !cursor.next(&opcode, payload, limits, drop).is_last {
         count += 1;
     }
     count
@@ -117,15 +124,17 @@ mod tests {
             let (mut cursor, mut covered, mut pieces) = (Cursor::default(), Vec::new(), 0);
             loop {
                 let (start, mut segments) = (covered.len(), 0);
-                let piece = cursor.next(write(1000, Some(7)), &payload, limits, |segment| {
+                let mut opcode = write(1000, Some(7));
+                let piece = cursor.next(&opcode, &payload, limits, |segment| {
                     covered.extend(segment.addr..segment.addr + u64::from(segment.len));
                     segments += 1;
                 });
+                piece.aim(&mut opcode);
                 pieces += 1;
                 assert!(piece.len <= limits.bytes && segments <= limits.segments);
                 assert_eq!(piece.len as usize, covered.len() - start);
                 assert_eq!(
-                    piece.opcode,
+                    opcode,
                     write(1000 + start as u64, piece.is_last.then_some(7))
                 );
                 if piece.is_last {

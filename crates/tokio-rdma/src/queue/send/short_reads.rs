@@ -42,6 +42,7 @@ impl Marks {
     }
 
     /// Like [`Cursor::next`], for the READ in `slot`, whose next request is to follow `in_flight`.
+    #[inline(never)]
     pub(super) fn next_piece(
         &mut self,
         cursor: &mut Cursor,
@@ -52,7 +53,7 @@ impl Marks {
     ) -> Piece {
         let cut = |cursor: &mut Cursor, limits| {
             let mut segment = None;
-            let piece = cursor.next(slot.opcode, &slot.payload, limits, |it| segment = Some(it));
+            let piece = cursor.next(&slot.opcode, &slot.payload, limits, |it| segment = Some(it));
             (piece, segment)
         };
         // A mark has to lie in one buffer.

@@ -10,7 +10,7 @@ use super::task::SwapTask;
 use super::word::{Joiner, Next, Seat, Verdict};
 use super::{Entry, Table};
 use crate::base::error::Outcome;
-use crate::queue::mutex::MutexGuard;
+use crate::base::polled_mutex::MutexGuard;
 use crate::queue::{Atomic, Deferred, Queue};
 
 /// The prior value, as `Err` if the closure declined; or the outcome of a failure.

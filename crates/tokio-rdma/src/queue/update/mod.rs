@@ -26,7 +26,7 @@ pub(crate) use self::call::Update;
 use self::task::Request;
 use self::word::WordUpdates;
 use super::Queue;
-use crate::queue::mutex::{Mutex, MutexGuard, Padded};
+use crate::base::polled_mutex::{Mutex, MutexGuard, Padded};
 
 /// The words of one connection that are being updated.
 #[derive(Debug, Default)]

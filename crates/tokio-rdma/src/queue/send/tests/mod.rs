@@ -24,7 +24,7 @@ fn limits(depth: u32, bytes: u32, combine: bool) -> SendLimits {
         piece,
         inline: 0,
         combine,
-        signals_all: false,
+        completes_in_order: true,
         checks_reads: false,
         pipeline_bytes: usize::MAX,
     }

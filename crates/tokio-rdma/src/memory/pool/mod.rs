@@ -1,15 +1,20 @@
 //! Free lists of buffers, so that an operation neither allocates nor registers.
+#![expect(unsafe_code, reason = "a pool keeps references to itself")]
 
+mod blocks;
+
+use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use tokio::sync::Semaphore;
 use tokio_rdma_device as dev;
 
+pub use self::blocks::BlockPool;
 use super::buffer::{Arena, Block, PRIVATE};
 use super::{Buffer, DevicePd};
 use crate::base::error::Result;
-use crate::base::mutex::Mutex;
+use crate::base::polled_mutex::Mutex;
 
 /// A cache line, so that two buffers never share one.
 const SMALLEST: usize = 64;
@@ -22,7 +27,6 @@ const ARENA_SIZE: usize = 64 << 10;
 const KEPT_BYTES: usize = 64 << 20;
 
 /// Free buffers of one capacity.
-#[derive(Debug)]
 pub(crate) struct Pool {
     /// Rises with each new pool, so that a seeded run visits pools in the same order every time.
     pub(super) id: u64,
@@ -30,11 +34,11 @@ pub(crate) struct Pool {
     most_kept: usize,
     access: dev::Access,
     free: Mutex<FreeList>,
-    /// A pool that cannot grow has a permit for each free block, for which takers wait.
-    pub(super) permits: Option<Semaphore>,
+    /// One for each block that is [promised](FreeList::promised). Tasks wait for them in order.
+    permits: Semaphore,
 }
 
-#[derive(Debug, Default)]
+#[derive(Default)]
 struct FreeList {
     /// A stack, so the blocks at the bottom have been free for longest.
     #[expect(
@@ -44,6 +48,13 @@ struct FreeList {
     blocks: Vec<Box<Block>>,
     /// How many blocks at the bottom nobody has taken since the last [`Pool::release`].
     idle: usize,
+    /// How many tasks wait for a block, which only those of a [`BlockPool`] do.
+    waiters: usize,
+    /// How many of the blocks have been free while a task waited, and go only to whoever has a permit.
+    promised: usize,
+    /// The references to the pool that returned buffers have left for the next ones, since counting
+    /// them would double a block's cost. There is room for any only while a [`BlockPool`] exists.
+    references: Vec<Arc<Pool>>,
 }
 
 /// Which free buffers a pool is to give back.
@@ -60,17 +71,6 @@ impl Pool {
         Arc::new(Self::new(size, most_kept, PRIVATE))
     }
 
-    /// A pool of the parts of `buffer`, whose length `size` divides.
-    pub(super) fn of_parts(buffer: Buffer, size: usize) -> Arc<Self> {
-        let blocks: Vec<_> = buffer.into_blocks(size).collect();
-        Arc::new(Self {
-            capacity: size,
-            permits: Some(Semaphore::new(blocks.len())),
-            free: Mutex::new(FreeList { blocks, idle: 0 }),
-            ..Self::new(size, usize::MAX, PRIVATE)
-        })
-    }
-
     fn new(size: usize, most_kept: usize, access: dev::Access) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         Self {
@@ -79,7 +79,7 @@ impl Pool {
             most_kept,
             access,
             free: Mutex::default(),
-            permits: None,
+            permits: Semaphore::new(0),
         }
     }
 
@@ -102,21 +102,41 @@ impl Pool {
     }
 
     /// A free buffer of `len` bytes, which hold whatever they held last.
+    #[inline]
     pub(crate) fn try_take(self: &Arc<Self>, len: usize) -> Option<Buffer> {
-        let mut free = self.free.lock();
-        let block = free.blocks.pop()?;
-        free.idle = free.idle.min(free.blocks.len());
-        Some(Buffer::from_block(block, len, Some(Arc::clone(self))))
+        let free = &mut *self.free.lock();
+        if free.blocks.len() == free.promised {
+            // Those who waited for these may have gone.
+            self.permits.try_acquire().ok()?.forget();
+            free.promised -= 1;
+        }
+        self.pop(free, len)
     }
 
-    pub(super) fn put_back(&self, block: Box<Block>) {
-        let mut free = self.free.lock();
-        if free.blocks.len() < self.most_kept {
-            free.blocks.push(block);
+    #[inline]
+    fn pop(self: &Arc<Self>, free: &mut FreeList, len: usize) -> Option<Buffer> {
+        let block = free.blocks.pop()?;
+        free.idle = free.idle.min(free.blocks.len());
+        let pool = free.references.pop().unwrap_or_else(|| Arc::clone(self));
+        Some(Buffer::from_block(block, len, Some(pool)))
+    }
+
+    #[inline]
+    pub(super) fn put_back(self: Arc<Self>, block: Box<Block>) {
+        // SAFETY: `self` keeps the pool alive, until it moves into `references`. Nobody can take it
+        // from there before the lock is released, which is one store and the last use of `pool`.
+        let pool = unsafe { &*Arc::as_ptr(&self) };
+        let mut free = pool.free.lock();
+        if free.blocks.len() >= pool.most_kept {
+            return;
         }
-        drop(free);
-        if let Some(permits) = &self.permits {
-            permits.add_permits(1);
+        free.blocks.push(block);
+        if free.waiters > 0 {
+            free.promised += 1;
+            drop(free);
+            self.permits.add_permits(1);
+        } else if free.references.len() < free.references.capacity() {
+            free.references.push(self);
         }
     }
 
@@ -140,6 +160,12 @@ impl Pool {
         free.idle = free.blocks.len();
         drop(free);
         drop(released);
+    }
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Pool({} bytes each)", self.capacity)
     }
 }
 

@@ -9,14 +9,14 @@
 )]
 
 #[cfg(not(all(test, tokio_rdma_loom)))]
-pub(super) use self::polled::{Mutex, MutexGuard};
+pub(crate) use self::polled::{Mutex, MutexGuard};
 #[cfg(all(test, tokio_rdma_loom))]
-pub(super) use crate::base::mutex::{Mutex, MutexGuard};
+pub(crate) use crate::base::mutex::{Mutex, MutexGuard};
 
 /// Keeps a value from sharing a cache line, or a prefetched pair of them, with any other.
 #[derive(Debug, Default)]
 #[repr(align(128))]
-pub(super) struct Padded<T>(pub(super) T);
+pub(crate) struct Padded<T>(pub(crate) T);
 
 #[cfg(not(all(test, tokio_rdma_loom)))]
 mod polled {
@@ -26,11 +26,11 @@ mod polled {
 
     use parking_lot::lock_api::{self, GuardNoSend, RawMutex};
 
-    pub(in crate::queue) type Mutex<T> = lock_api::Mutex<RawLock, T>;
-    pub(in crate::queue) type MutexGuard<'a, T> = lock_api::MutexGuard<'a, RawLock, T>;
+    pub(crate) type Mutex<T> = lock_api::Mutex<RawLock, T>;
+    pub(crate) type MutexGuard<'a, T> = lock_api::MutexGuard<'a, RawLock, T>;
 
     #[derive(Debug)]
-    pub(in crate::queue) struct RawLock(AtomicBool);
+    pub(crate) struct RawLock(AtomicBool);
 
     // SAFETY: only the one caller whose swap finds false holds the lock, until it stores false. That
     // store releases, and the next successful swap acquires.

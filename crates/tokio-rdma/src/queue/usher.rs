@@ -1,0 +1,237 @@
+//! A yield that leaves idle workers asleep.
+//!
+//! Where there are several workers, each of Tokio's own yields rouses an idle one. That is a system
+//! call, and costs a caller that [polls for itself](super::self_poll) a quarter of its rate. But a task
+//! that is woken by one whose budget is spent goes to the back of the run queue with no such call. So
+//! the caller wakes an *usher*, which runs next, wakes the caller, and spends its own budget.
+//!
+//! All that takes less time than the request needs for its round trip, so a caller does it for each
+//! operation. Tokio then polls for I/O as it does between any busy tasks. Nothing but speed depends on
+//! how Tokio schedules.
+
+use std::future::poll_fn;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::task::{Poll, Waker};
+use std::time::Duration;
+
+use tokio::runtime::RuntimeMetrics;
+use tokio::sync::mpsc;
+use tokio::task::coop;
+
+use crate::base::panic::catch_panic;
+
+/// More than the budget that Tokio gives a task.
+const BUDGET: usize = 256;
+/// A yield that takes longer has let another task run, or has crossed to another thread.
+const PROMPT: Duration = Duration::from_micros(4);
+/// This many prompt yields in a row show that no task waits in a yield of Tokio's, since Tokio resumes
+/// those after 61 others.
+const STREAK: u8 = 128;
+
+/// How many [`PollingWorker`]s there are, on any runtime.
+static POLLING_WORKERS: AtomicUsize = AtomicUsize::new(0);
+
+/// Stands for a worker whose driver is awake. That worker seldom looks for a task to steal.
+#[derive(Debug)]
+pub(super) struct PollingWorker(());
+
+impl PollingWorker {
+    pub(super) fn new() -> Self {
+        POLLING_WORKERS.fetch_add(1, Relaxed);
+        Self(())
+    }
+}
+
+impl Drop for PollingWorker {
+    fn drop(&mut self) {
+        POLLING_WORKERS.fetch_sub(1, Relaxed);
+    }
+}
+
+/// Its task ends when it is dropped.
+#[derive(Debug)]
+pub(super) struct Usher {
+    guests: mpsc::Sender<Guest>,
+    metrics: RuntimeMetrics,
+}
+
+/// A task that is woken when this is dropped, also by a runtime that ends.
+#[derive(Debug)]
+struct Guest(Waker);
+
+impl Drop for Guest {
+    fn drop(&mut self) {
+        catch_panic(|| self.0.wake_by_ref());
+    }
+}
+
+impl Usher {
+    /// An usher, and the task that the caller must spawn on the runtime of `metrics`.
+    pub(super) fn new(metrics: RuntimeMetrics) -> (Self, impl Future<Output = ()> + Send) {
+        let (guests, mut arrivals) = mpsc::channel(1);
+        let task = poll_fn(move |cx| {
+            while let Poll::Ready(guest) = arrivals.poll_recv(cx) {
+                if guest.is_none() {
+                    return Poll::Ready(());
+                }
+            }
+            for _ in (0..BUDGET).take_while(|_| coop::has_budget_remaining()) {
+                let _ = coop::poll_proceed(cx).map(|unit| unit.made_progress());
+            }
+            Poll::Pending
+        });
+        (Self { guests, metrics }, task)
+    }
+
+    /// Whether a worker is awake that may steal a guest from the run queue. That one would then run
+    /// the guest beside its own task, and leave the guest's worker idle.
+    pub(super) fn fears_theft(&self) -> bool {
+        let workers = 0..self.metrics.num_workers();
+        let is_awake = |&worker: &usize| self.metrics.worker_park_unpark_count(worker) % 2 == 0;
+        let harmless = 1 + POLLING_WORKERS.load(Relaxed);
+        workers.filter(is_awake).nth(harmless).is_some()
+    }
+
+    /// Has `waker` woken once its task has yielded. False if the caller has to yield in another way.
+    pub(super) fn requeue(&self, waker: &Waker) -> bool {
+        // An usher that is taken may be stuck behind a task that blocks its worker.
+        let Ok(place) = self.guests.try_reserve() else {
+            return false;
+        };
+        place.send(Guest(waker.clone()));
+        !self.guests.is_closed()
+    }
+}
+
+/// Whether a thread's callers should use an usher. It serves only a caller that has a worker to itself,
+/// because Tokio's own yield resumes other tasks sooner.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Backoff {
+    /// How many of Tokio's yields are still to come first, and how many the last slow yield called for.
+    to_go: u8,
+    length: u8,
+    prompt_in_a_row: u8,
+}
+
+impl Backoff {
+    pub(super) const NONE: Self = Self {
+        to_go: 0,
+        length: 0,
+        prompt_in_a_row: 0,
+    };
+
+    pub(super) fn is_over(self) -> bool {
+        self.to_go == 0
+    }
+
+    pub(super) fn after_plain_yield(self) -> Self {
+        Self {
+            to_go: self.to_go.saturating_sub(1),
+            ..self
+        }
+    }
+
+    pub(super) fn after_ushered_yield(self, took: Duration) -> Self {
+        if took <= PROMPT {
+            return Self {
+                prompt_in_a_row: self.prompt_in_a_row.saturating_add(1),
+                ..self
+            };
+        }
+        let length = match self.prompt_in_a_row {
+            STREAK.. => 1,
+            _ => self.length.saturating_mul(2).max(1),
+        };
+        Self {
+            to_go: length,
+            length,
+            prompt_in_a_row: 0,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::iter;
+    use std::sync::Arc;
+    use std::task::Wake;
+
+    use futures::FutureExt;
+    use tokio::runtime::Builder;
+
+    use super::*;
+
+    #[derive(Default)]
+    struct Wakes(AtomicUsize);
+
+    impl Wake for Wakes {
+        fn wake(self: Arc<Self>) {
+            self.0.fetch_add(1, Relaxed);
+        }
+    }
+
+    #[test]
+    fn a_guest_is_woken_by_the_task_or_by_its_end_and_no_second_waits_behind_it() {
+        let runtime = Builder::new_current_thread().build().unwrap();
+        let wakes = Arc::new(Wakes::default());
+        let (waker, (usher, task)) = (Arc::clone(&wakes).into(), Usher::new(runtime.metrics()));
+        let mut task = Box::pin(task);
+        assert!(usher.requeue(&waker) && !usher.requeue(&waker));
+        assert_eq!(wakes.0.load(Relaxed), 0);
+        assert_eq!(
+            ((&mut task).now_or_never(), wakes.0.load(Relaxed)),
+            (None, 1)
+        );
+        assert!(usher.requeue(&waker));
+        drop(task);
+        assert_eq!(wakes.0.load(Relaxed), 2);
+        assert!(!usher.requeue(&waker));
+
+        let (_, task) = Usher::new(runtime.metrics());
+        assert_eq!(task.now_or_never(), Some(()));
+    }
+
+    #[test]
+    fn a_task_that_yields_through_an_usher_rouses_no_worker() {
+        const YIELDS: u64 = 100_000;
+        let mut builder = Builder::new_multi_thread();
+        let runtime = builder.worker_threads(2).build().unwrap();
+        let (usher, task) = Usher::new(runtime.metrics());
+        runtime.spawn(task);
+        let mut left = YIELDS;
+        let yielding = runtime.spawn(poll_fn(move |cx| {
+            if !usher.requeue(cx.waker()) {
+                cx.waker().wake_by_ref();
+            }
+            left -= 1;
+            if left == 0 {
+                Poll::Ready(())
+            } else {
+                Poll::Pending
+            }
+        }));
+        runtime.block_on(yielding).unwrap();
+        let parks: u64 = (0..2)
+            .map(|it| runtime.metrics().worker_park_count(it))
+            .sum();
+        assert!(parks < 20, "the workers went to sleep {parks} times");
+    }
+
+    #[test]
+    fn a_neighbour_makes_the_backoff_grow_and_an_interrupt_does_not() {
+        let lengths = |prompt_between| {
+            let mut backoff = Backoff::NONE;
+            [(); 10].map(|()| {
+                let yields = iter::repeat_n(PROMPT, prompt_between).chain([2 * PROMPT]);
+                backoff = yields.fold(backoff, Backoff::after_ushered_yield);
+                let mut length = 0;
+                while !backoff.is_over() {
+                    (backoff, length) = (backoff.after_plain_yield(), length + 1);
+                }
+                length
+            })
+        };
+        assert_eq!(lengths(60), [1, 2, 4, 8, 16, 32, 64, 128, 255, 255]);
+        assert_eq!(lengths(600), [1; 10]);
+    }
+}
