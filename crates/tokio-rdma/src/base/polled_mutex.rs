@@ -50,6 +50,7 @@ mod polled {
             !self.0.swap(true, Ordering::Acquire)
         }
 
+        /// It touches nothing after its store, so the next holder may free the lock.
         #[inline(always)]
         unsafe fn unlock(&self) {
             self.0.store(false, Ordering::Release);

@@ -1,7 +1,7 @@
 //! Which processor a thread runs on.
 
-/// A number that tells the calling thread's processor from the others that the process may use. Those
-/// are numbered from 0 without gaps.
+/// A number that tells the calling thread's processor from the others. Those that the first caller
+/// may run on are numbered from 0 without gaps.
 #[cfg(target_os = "linux")]
 pub(crate) fn processor_number() -> usize {
     use std::sync::LazyLock;

@@ -14,7 +14,7 @@ use crate::memory::Payload;
 #[derive(Debug, Default)]
 pub(super) struct Deferred {
     wakers: Vec<Waker>,
-    /// The job of a lane that has a wave among them. It would only wait for that wave.
+    /// The job of a lane whose tasks are about to be woken. Doing it now would only put off its post.
     pub(super) premature_job: Option<Job>,
     /// These have room for one without allocating, which is what cancelling an operation needs.
     stale_wakers: SmallVec<[Waker; 1]>,

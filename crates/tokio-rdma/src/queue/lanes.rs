@@ -1,9 +1,9 @@
 //! The lanes of one queue, and which of them an operation takes.
 //!
 //! Each worker thread has a lane of its own for atomics, so workers meet at the queue pair once for
-//! each chain and not for each operation. Where workers outnumber the processors, each processor has
-//! one instead. While any lane waits for room in the send queue, all new operations take the shared
-//! lane, where they are served first come, first served.
+//! each chain and not for each operation. Where workers outnumber the processors, there are at most
+//! as many lanes as processors, and a thread takes its processor's. While any lane waits for room in the
+//! send queue, all new operations take the shared lane, where they are served first come, first served.
 
 use std::mem;
 use std::sync::OnceLock;
@@ -179,15 +179,11 @@ impl Queue {
     /// The lane for an atomic that this thread submits now.
     #[inline(always)]
     pub(super) fn lane_of_thread(&self) -> &LaneCell {
-        self.worker_of_thread()
-            .map_or(&self.lanes.shared, |worker| self.lane_of(worker))
-    }
-
-    #[inline(always)]
-    fn lane_of(&self, worker: usize) -> &LaneCell {
-        match self.lanes.is_congested.load(Ordering::Relaxed) {
-            true => &self.lanes.shared,
-            false => self.lazy_lane(LaneId::of_worker(worker)),
+        match self.worker_of_thread() {
+            Some(worker) if !self.lanes.is_congested.load(Ordering::Relaxed) => {
+                self.lazy_lane(LaneId::of_worker(worker))
+            }
+            _ => &self.lanes.shared,
         }
     }
 
@@ -198,7 +194,8 @@ impl Queue {
             return (self, &self.lanes.shared);
         };
         let queue = self.queue_of(worker);
-        (queue, queue.lane_of(worker))
+        // A sibling may have fewer lanes, so it finds the worker for itself.
+        (queue, queue.lane_of_thread())
     }
 
     #[inline(always)]

@@ -40,8 +40,10 @@ pub(super) struct Thread {
     submitted: Cell<u32>,
     /// How many more operations have to be alone.
     pub(super) streak_to_go: Cell<u8>,
-    /// When a caller last came back from a yield, or went to the usher.
+    /// When a caller last came back from a yield.
     slice_began: Cell<Option<Uptime>>,
+    /// When one last went to the usher.
+    ushered_at: Cell<Option<Uptime>>,
     usher_backoff: Cell<Backoff>,
     pub(super) number: Cell<Option<usize>>,
 }
@@ -52,6 +54,7 @@ impl Thread {
             submitted: Cell::new(0),
             streak_to_go: Cell::new(0),
             slice_began: Cell::new(None),
+            ushered_at: Cell::new(None),
             usher_backoff: Cell::new(Backoff::NONE),
             number: Cell::new(None),
         }
@@ -150,20 +153,20 @@ impl Caller {
             false => SLICE,
         };
         THREAD.with(|thread| {
-            let (began, backoff) = (thread.slice_began.get(), thread.usher_backoff.get());
-            let elapsed = began.map_or(Duration::MAX, |began| now - began);
+            let since = |time: &Cell<Option<_>>| time.get().map_or(Duration::MAX, |it| now - it);
+            let backoff = thread.usher_backoff.get();
             if let Some(yielded) = self.yielded.take() {
                 self.polls_for_itself = thread.submitted.get() == self.serial;
                 thread.slice_began.set(Some(now));
                 thread.usher_backoff.set(match yielded {
                     Yield::Plain => backoff.after_plain_yield(),
-                    Yield::Ushered => backoff.after_ushered_yield(elapsed),
+                    Yield::Ushered => backoff.after_ushered_yield(since(&thread.ushered_at)),
                 });
-            } else if !self.is_pipeline && backoff.is_over() && queue.usher_takes(cx.waker()) {
+            } else if !self.is_pipeline && queue.usher_takes(thread, cx.waker()) {
                 self.yielded = Some(Yield::Ushered);
-                thread.slice_began.set(Some(now));
+                thread.ushered_at.set(Some(now));
                 return Poll::Pending;
-            } else if elapsed > slice {
+            } else if since(&thread.slice_began) > slice {
                 self.yielded = Some(Yield::Plain);
                 // Its first poll has Tokio wake this task once the others have had their turn.
                 return pin!(yield_now()).poll(cx).map(|()| now);
@@ -208,11 +211,22 @@ impl Queue {
     }
 
     /// Whether the usher of this thread will have the task of `waker` run again.
-    fn usher_takes(&self, waker: &Waker) -> bool {
+    fn usher_takes(&self, thread: &Thread, waker: &Waker) -> bool {
+        let backoff = thread.usher_backoff.get();
         // Outside a task, as in `block_on`, Tokio's own yield rouses nobody.
-        let worker = self.worker_of_thread().filter(|_| task::try_id().is_some());
+        let may_ask = |_: &usize| backoff.is_over() && task::try_id().is_some();
+        let worker = self.worker_of_thread().filter(may_ask);
         let usher = worker.and_then(|worker| self.shard.usher(worker));
-        usher.is_some_and(|usher| !usher.fears_theft() && usher.requeue(waker))
+        let Some(usher) = usher.filter(|usher| !usher.fears_theft()) else {
+            return false;
+        };
+        let is_taken = usher.requeue(waker);
+        if !is_taken {
+            thread
+                .usher_backoff
+                .set(backoff.after_ushered_yield(Duration::MAX));
+        }
+        is_taken
     }
 
     fn self_poll<'a>(

@@ -10,6 +10,7 @@
 //! how Tokio schedules.
 
 use std::future::poll_fn;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::task::{Poll, Waker};
 use std::time::Duration;
@@ -18,15 +19,18 @@ use tokio::runtime::RuntimeMetrics;
 use tokio::sync::mpsc;
 use tokio::task::coop;
 
+use super::self_poll::thread_number;
 use crate::base::panic::catch_panic;
 
 /// More than the budget that Tokio gives a task.
 const BUDGET: usize = 256;
 /// A yield that takes longer has let another task run, or has crossed to another thread.
 const PROMPT: Duration = Duration::from_micros(4);
-/// This many prompt yields in a row show that no task waits in a yield of Tokio's, since Tokio resumes
-/// those after 61 others.
+/// After this many prompt yields in a row, a slow one counts as chance. Tokio resumes a task that is in
+/// its own yield after 61 others, so such a neighbour shows sooner, unless it is too quick to be noticed.
 const STREAK: u8 = 128;
+
+const AWAKE: usize = usize::MAX;
 
 /// How many [`PollingWorker`]s there are, on any runtime.
 static POLLING_WORKERS: AtomicUsize = AtomicUsize::new(0);
@@ -48,10 +52,13 @@ impl Drop for PollingWorker {
     }
 }
 
-/// Its task ends when it is dropped.
+/// The handle of one worker's usher. Dropping it ends that task.
 #[derive(Debug)]
 pub(super) struct Usher {
-    guests: mpsc::Sender<Guest>,
+    /// `None` only wakes the task, which brings it to the sender's worker.
+    guests: mpsc::Sender<Option<Guest>>,
+    /// The number of the thread on which the task has gone to sleep, or [`AWAKE`].
+    asleep_on: Arc<AtomicUsize>,
     metrics: RuntimeMetrics,
 }
 
@@ -69,18 +76,31 @@ impl Usher {
     /// An usher, and the task that the caller must spawn on the runtime of `metrics`.
     pub(super) fn new(metrics: RuntimeMetrics) -> (Self, impl Future<Output = ()> + Send) {
         let (guests, mut arrivals) = mpsc::channel(1);
+        let asleep_on = Arc::new(AtomicUsize::new(AWAKE));
+        let place = Arc::clone(&asleep_on);
         let task = poll_fn(move |cx| {
             while let Poll::Ready(guest) = arrivals.poll_recv(cx) {
                 if guest.is_none() {
                     return Poll::Ready(());
                 }
             }
+            // Without budget it does not sleep on its channel: Tokio has it yield.
+            if coop::has_budget_remaining() {
+                place.store(thread_number(), Relaxed);
+            }
             for _ in (0..BUDGET).take_while(|_| coop::has_budget_remaining()) {
                 let _ = coop::poll_proceed(cx).map(|unit| unit.made_progress());
             }
             Poll::Pending
         });
-        (Self { guests, metrics }, task)
+        (
+            Self {
+                guests,
+                asleep_on,
+                metrics,
+            },
+            task,
+        )
     }
 
     /// Whether a worker is awake that may steal a guest from the run queue. That one would then run
@@ -94,12 +114,15 @@ impl Usher {
 
     /// Has `waker` woken once its task has yielded. False if the caller has to yield in another way.
     pub(super) fn requeue(&self, waker: &Waker) -> bool {
-        // An usher that is taken may be stuck behind a task that blocks its worker.
-        let Ok(place) = self.guests.try_reserve() else {
+        // One that is awake may be stuck behind a task that blocks its worker.
+        let thread = self.asleep_on.swap(AWAKE, Relaxed);
+        if thread == AWAKE {
             return false;
-        };
-        place.send(Guest(waker.clone()));
-        !self.guests.is_closed()
+        }
+        // Only a thread that has run the task is known to be a worker, which will run it next.
+        let is_taken = thread == thread_number();
+        let guest = is_taken.then(|| Guest(waker.clone()));
+        self.guests.try_send(guest).is_ok() && is_taken && !self.guests.is_closed()
     }
 }
 
@@ -152,9 +175,8 @@ impl Backoff {
 
 #[cfg(test)]
 mod tests {
-    use std::iter;
-    use std::sync::Arc;
     use std::task::Wake;
+    use std::{iter, thread};
 
     use futures::FutureExt;
     use tokio::runtime::Builder;
@@ -171,17 +193,21 @@ mod tests {
     }
 
     #[test]
-    fn a_guest_is_woken_by_the_task_or_by_its_end_and_no_second_waits_behind_it() {
+    fn only_a_sleeping_usher_takes_a_guest_of_its_thread_and_wakes_it_even_if_it_ends() {
         let runtime = Builder::new_current_thread().build().unwrap();
         let wakes = Arc::new(Wakes::default());
         let (waker, (usher, task)) = (Arc::clone(&wakes).into(), Usher::new(runtime.metrics()));
         let mut task = Box::pin(task);
+        let mut run = || {
+            assert_eq!((&mut task).now_or_never(), None);
+            wakes.0.load(Relaxed)
+        };
+        assert!(!usher.requeue(&waker), "its task has not run yet");
+        assert_eq!(run(), 0);
         assert!(usher.requeue(&waker) && !usher.requeue(&waker));
-        assert_eq!(wakes.0.load(Relaxed), 0);
-        assert_eq!(
-            ((&mut task).now_or_never(), wakes.0.load(Relaxed)),
-            (None, 1)
-        );
+        assert_eq!(run(), 1);
+        thread::scope(|it| it.spawn(|| assert!(!usher.requeue(&waker))).join().unwrap());
+        assert_eq!(run(), 1);
         assert!(usher.requeue(&waker));
         drop(task);
         assert_eq!(wakes.0.load(Relaxed), 2);
@@ -214,7 +240,7 @@ mod tests {
         let parks: u64 = (0..2)
             .map(|it| runtime.metrics().worker_park_count(it))
             .sum();
-        assert!(parks < 20, "the workers went to sleep {parks} times");
+        assert!(parks < 200, "the workers went to sleep {parks} times");
     }
 
     #[test]

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::{fmt, mem};
 
+use tokio::task::coop::consume_budget;
+
 use super::{FreeList, PRIVATE, Pool};
 use crate::base::error::{Error, Result};
 use crate::base::polled_mutex::{Mutex, MutexGuard};
@@ -85,10 +87,13 @@ impl BlockPool {
     /// Dropping the future loses no block.
     #[inline]
     pub async fn take(&self) -> Buffer {
-        match self.try_take() {
-            Some(block) => block,
-            None => self.pop(&mut *self.claim(1).await),
+        consume_budget().await;
+        if let Some(block) = self.try_take() {
+            return block;
         }
+        let pool = &self.0.pool;
+        let block = pool.pop(&mut *self.claim(1).await, pool.capacity);
+        block.expect("it has been claimed")
     }
 
     /// `count` blocks, as soon as that many are free. It waits in the same line as [`take`](Self::take),
@@ -105,19 +110,31 @@ impl BlockPool {
                  time, or make the pool larger"
             )));
         }
-        let mut blocks = Vec::with_capacity(count);
-        let mut free = self.claim(count).await;
-        blocks.extend((0..count).map(|_| self.pop(&mut free)));
-        Ok(blocks)
+        consume_budget().await;
+        let (blocks, mut references) = {
+            let free = &mut *self.claim(count).await;
+            let kept = free.references.len().saturating_sub(count);
+            let references = Vec::from_iter(free.references.drain(kept..));
+            (
+                Vec::from_iter(free.blocks.drain(free.blocks.len() - count..)),
+                references,
+            )
+        };
+        let pool = &self.0.pool;
+        let lend = |block| {
+            let reference = references.pop().unwrap_or_else(|| Arc::clone(pool));
+            Buffer::from_block(block, pool.capacity, Some(reference))
+        };
+        Ok(blocks.into_iter().rev().map(lend).collect())
     }
 
-    /// A block, if one is free.
+    /// A block, if one is free and no task waits for it.
     #[inline]
     pub fn try_take(&self) -> Option<Buffer> {
         self.0.pool.try_take(self.0.pool.capacity)
     }
 
-    /// How many blocks are free.
+    /// How many blocks are free, apart from those that are kept for a task which waits.
     pub fn available(&self) -> usize {
         let free = self.0.pool.free.lock();
         free.blocks.len() - free.promised + self.0.pool.permits.available_permits()
@@ -143,12 +160,6 @@ impl BlockPool {
         let mut free = pool.free.lock();
         free.promised -= count;
         free
-    }
-
-    #[inline]
-    fn pop(&self, free: &mut FreeList) -> Buffer {
-        let block = self.0.pool.pop(free, self.0.pool.capacity);
-        block.expect("it has been claimed")
     }
 }
 

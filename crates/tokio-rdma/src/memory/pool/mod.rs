@@ -52,8 +52,8 @@ struct FreeList {
     waiters: usize,
     /// How many of the blocks have been free while a task waited, and go only to whoever has a permit.
     promised: usize,
-    /// The references to the pool that returned buffers have left for the next ones, since counting
-    /// them would double a block's cost. There is room for any only while a [`BlockPool`] exists.
+    /// The references to the pool that returned buffers have left for the next ones, since cloning and
+    /// dropping the `Arc` would double a block's cost. It has room only while a [`BlockPool`] exists.
     references: Vec<Arc<Pool>>,
 }
 
@@ -79,7 +79,7 @@ impl Pool {
             most_kept,
             access,
             free: Mutex::default(),
-            permits: Semaphore::new(0),
+            permits: Semaphore::const_new(0),
         }
     }
 

@@ -21,6 +21,7 @@ use super::spin::{Spin, step_aside};
 use crate::base::error::explain;
 use crate::base::polled_mutex::MutexGuard;
 use crate::base::runtime::Runtime;
+use crate::queue::send::WORK_LIMIT;
 use crate::queue::usher::PollingWorker;
 use crate::queue::{Deferred, spare_wakers};
 
@@ -115,8 +116,8 @@ impl Driver {
     }
 
     /// Whether to queue up right behind the tasks that it has `woken`. For a single task that pays
-    /// only if a reply or a message may come. Where there are several workers it rouses an idle one,
-    /// and a worker's driver accepts that, since a yield would steal tasks that are well placed.
+    /// only if a reply or a message may come. Where there are several workers it rouses an idle one.
+    /// A worker's driver accepts that, since its worker would otherwise run dry and steal from others.
     fn follows(&self, woken: usize, status: Status) -> bool {
         let may_rouse = self.worker.is_some() || !self.shard.is_parallel();
         self.shard.engine == Engine::Hardware
@@ -180,12 +181,20 @@ impl Driver {
         }
         let mut inbox = self.shard.inbox(self.worker);
         let has_jobs = inbox.has_jobs_beside(self.deferred.premature_job.take());
+        let mut woken = 0;
         if has_jobs {
+            // The jobs get an allowance of their own, or one lane's crowd could starve the others.
+            if self.deferred.wake_count() >= WORK_LIMIT {
+                drop(inbox);
+                woken = self.deferred.wake_count();
+                self.deferred.run();
+                inbox = self.shard.inbox(self.worker);
+            }
             inbox = self.shard.do_jobs(self.worker, inbox, &mut self.deferred);
         }
         let status = inbox.read();
         drop(inbox);
-        let woken = self.deferred.wake_count();
+        woken += self.deferred.wake_count();
         let follows = self.follows(woken, status);
         if follows {
             // Its next turn comes right after those tasks have run.

@@ -68,7 +68,7 @@ impl Combiner {
 
     /// The line is empty.
     pub(super) fn forget_line(&mut self) {
-        (self.words, self.may_repeat, self.last_addr) = (0, false, 0);
+        (self.words, self.may_repeat) = (0, false);
     }
 
     /// Empties the table for a chain of up to `room` requests. It must be called before `find`.
