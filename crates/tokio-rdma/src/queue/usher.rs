@@ -107,7 +107,8 @@ impl Usher {
     /// the guest beside its own task, and leave the guest's worker idle.
     pub(super) fn fears_theft(&self) -> bool {
         let workers = 0..self.metrics.num_workers();
-        let is_awake = |&worker: &usize| self.metrics.worker_park_unpark_count(worker) % 2 == 0;
+        let turns = |&worker: &usize| self.metrics.worker_park_unpark_count(worker);
+        let is_awake = |worker: &usize| turns(worker).is_multiple_of(2);
         let harmless = 1 + POLLING_WORKERS.load(Relaxed);
         workers.filter(is_awake).nth(harmless).is_some()
     }
