@@ -160,7 +160,7 @@ fn threads_that_contend_for_a_pool_never_share_a_block_and_its_memory_ends_with_
             })
         }));
         for task in tasks {
-            task.await??;
+            task.await.unwrap()?;
         }
         assert_eq!(pool.available(), 8);
         let last = pool.take().await;
