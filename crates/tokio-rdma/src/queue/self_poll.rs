@@ -17,7 +17,7 @@ use tokio::task::{self, coop, yield_now};
 use super::cq::shard::Poller;
 use super::lanes::{LaneCell, LaneGuard};
 use super::send::SlotId;
-use super::usher::Backoff;
+use super::usher::{Backoff, Usher};
 use super::{Deferred, Queue};
 #[cfg(not(all(test, tokio_rdma_loom)))]
 use crate::base::process::Uptime;
@@ -58,6 +58,20 @@ impl Thread {
             usher_backoff: Cell::new(Backoff::NONE),
             number: Cell::new(None),
         }
+    }
+
+    /// Whether its usher will have the task of `waker` run again. A refusal counts as a slow yield.
+    fn goes_to_usher(&self, queue: &Queue, waker: &Waker) -> bool {
+        let backoff = self.usher_backoff.get();
+        let Some(usher) = backoff.is_over().then(|| queue.usher()).flatten() else {
+            return false;
+        };
+        let is_taken = usher.requeue(waker);
+        if !is_taken {
+            self.usher_backoff
+                .set(backoff.after_ushered_yield(Duration::MAX));
+        }
+        is_taken
     }
 }
 
@@ -162,12 +176,17 @@ impl Caller {
                     Yield::Plain => backoff.after_plain_yield(),
                     Yield::Ushered => backoff.after_ushered_yield(since(&thread.ushered_at)),
                 });
-            } else if !self.is_pipeline && queue.usher_takes(thread, cx.waker()) {
+            } else if !self.is_pipeline && thread.goes_to_usher(queue, cx.waker()) {
                 self.yielded = Some(Yield::Ushered);
                 thread.ushered_at.set(Some(now));
                 return Poll::Pending;
             } else if since(&thread.slice_began) > slice {
                 self.yielded = Some(Yield::Plain);
+                if backoff.has_found_neighbour()
+                    && queue.usher().is_some_and(|it| it.send_away(cx.waker()))
+                {
+                    return Poll::Pending;
+                }
                 // Its first poll has Tokio wake this task once the others have had their turn.
                 return pin!(yield_now()).poll(cx).map(|()| now);
             }
@@ -210,23 +229,15 @@ impl Queue {
         Poll::Pending
     }
 
-    /// Whether the usher of this thread will have the task of `waker` run again.
-    fn usher_takes(&self, thread: &Thread, waker: &Waker) -> bool {
-        let backoff = thread.usher_backoff.get();
+    /// The usher of this thread, if it is of any use now.
+    fn usher(&self) -> Option<&Usher> {
         // Outside a task, as in `block_on`, Tokio's own yield rouses nobody.
-        let may_ask = |_: &usize| backoff.is_over() && task::try_id().is_some();
-        let worker = self.worker_of_thread().filter(may_ask);
-        let usher = worker.and_then(|worker| self.shard.usher(worker));
-        let Some(usher) = usher.filter(|usher| !usher.fears_theft()) else {
-            return false;
-        };
-        let is_taken = usher.requeue(waker);
-        if !is_taken {
-            thread
-                .usher_backoff
-                .set(backoff.after_ushered_yield(Duration::MAX));
-        }
-        is_taken
+        let worker = self
+            .worker_of_thread()
+            .filter(|_| task::try_id().is_some())?;
+        self.shard
+            .usher(worker)
+            .filter(|usher| !usher.fears_theft())
     }
 
     fn self_poll<'a>(

@@ -10,10 +10,11 @@
 //! how Tokio schedules.
 
 use std::future::poll_fn;
+use std::hint;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::task::{Poll, Waker};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::runtime::RuntimeMetrics;
 use tokio::sync::mpsc;
@@ -30,6 +31,8 @@ const PROMPT: Duration = Duration::from_micros(4);
 /// its own yield after 61 others, so such a neighbour shows sooner, unless it is too quick to be noticed.
 const STREAK: u8 = 128;
 
+/// About how long an idle worker takes to wake up.
+const HOLD: Duration = Duration::from_micros(25);
 const AWAKE: usize = usize::MAX;
 
 /// How many [`PollingWorker`]s there are, on any runtime.
@@ -55,11 +58,19 @@ impl Drop for PollingWorker {
 /// The handle of one worker's usher. Dropping it ends that task.
 #[derive(Debug)]
 pub(super) struct Usher {
-    /// `None` only wakes the task, which brings it to the sender's worker.
-    guests: mpsc::Sender<Option<Guest>>,
+    errands: mpsc::Sender<Errand>,
     /// The number of the thread on which the task has gone to sleep, or [`AWAKE`].
     asleep_on: Arc<AtomicUsize>,
     metrics: RuntimeMetrics,
+}
+
+#[derive(Debug)]
+enum Errand {
+    Requeue(Guest),
+    /// To keep the worker from its run queue, so that an idle one can steal from that.
+    Hold,
+    /// Nothing but being woken, which brings the task to the sender's worker.
+    Come,
 }
 
 /// A task that is woken when this is dropped, also by a runtime that ends.
@@ -75,13 +86,16 @@ impl Drop for Guest {
 impl Usher {
     /// An usher, and the task that the caller must spawn on the runtime of `metrics`.
     pub(super) fn new(metrics: RuntimeMetrics) -> (Self, impl Future<Output = ()> + Send) {
-        let (guests, mut arrivals) = mpsc::channel(1);
+        let (errands, mut inbox) = mpsc::channel(1);
         let asleep_on = Arc::new(AtomicUsize::new(AWAKE));
         let place = Arc::clone(&asleep_on);
         let task = poll_fn(move |cx| {
-            while let Poll::Ready(guest) = arrivals.poll_recv(cx) {
-                if guest.is_none() {
-                    return Poll::Ready(());
+            while let Poll::Ready(errand) = inbox.poll_recv(cx) {
+                match errand {
+                    Some(Errand::Requeue(guest)) => drop(guest),
+                    Some(Errand::Hold) => hold_worker(),
+                    Some(Errand::Come) => {}
+                    None => return Poll::Ready(()),
                 }
             }
             // Without budget it does not sleep on its channel: Tokio has it yield.
@@ -95,7 +109,7 @@ impl Usher {
         });
         (
             Self {
-                guests,
+                errands,
                 asleep_on,
                 metrics,
             },
@@ -115,6 +129,20 @@ impl Usher {
 
     /// Has `waker` woken once its task has yielded. False if the caller has to yield in another way.
     pub(super) fn requeue(&self, waker: &Waker) -> bool {
+        self.send(|| Errand::Requeue(Guest(waker.clone())))
+    }
+
+    /// Like [`requeue`](Self::requeue), but it offers the task to an idle worker. Tokio cannot steal a
+    /// neighbour that is in its yield, so the two would otherwise share this worker for ever.
+    pub(super) fn send_away(&self, waker: &Waker) -> bool {
+        let is_held = self.send(|| Errand::Hold);
+        if is_held {
+            waker.wake_by_ref();
+        }
+        is_held
+    }
+
+    fn send(&self, errand: impl FnOnce() -> Errand) -> bool {
         // One that is awake may be stuck behind a task that blocks its worker.
         let thread = self.asleep_on.swap(AWAKE, Relaxed);
         if thread == AWAKE {
@@ -122,8 +150,15 @@ impl Usher {
         }
         // Only a thread that has run the task is known to be a worker, which will run it next.
         let is_taken = thread == thread_number();
-        let guest = is_taken.then(|| Guest(waker.clone()));
-        self.guests.try_send(guest).is_ok() && is_taken && !self.guests.is_closed()
+        let errand = if is_taken { errand() } else { Errand::Come };
+        self.errands.try_send(errand).is_ok() && is_taken && !self.errands.is_closed()
+    }
+}
+
+fn hold_worker() {
+    let start = Instant::now();
+    while start.elapsed() < HOLD {
+        hint::spin_loop();
     }
 }
 
@@ -146,6 +181,11 @@ impl Backoff {
 
     pub(super) fn is_over(self) -> bool {
         self.to_go == 0
+    }
+
+    /// Whether slow yields have come close together, and no yield of Tokio's has followed yet.
+    pub(super) fn has_found_neighbour(self) -> bool {
+        self.length > 1 && self.to_go == self.length
     }
 
     pub(super) fn after_plain_yield(self) -> Self {
@@ -209,9 +249,11 @@ mod tests {
         assert_eq!(run(), 1);
         thread::scope(|it| it.spawn(|| assert!(!usher.requeue(&waker))).join().unwrap());
         assert_eq!(run(), 1);
+        assert!(usher.send_away(&waker));
+        assert_eq!(run(), 2);
         assert!(usher.requeue(&waker));
         drop(task);
-        assert_eq!(wakes.0.load(Relaxed), 2);
+        assert_eq!(wakes.0.load(Relaxed), 3);
         assert!(!usher.requeue(&waker));
 
         let (_, task) = Usher::new(runtime.metrics());
@@ -251,10 +293,12 @@ mod tests {
             [(); 10].map(|()| {
                 let yields = iter::repeat_n(PROMPT, prompt_between).chain([2 * PROMPT]);
                 backoff = yields.fold(backoff, Backoff::after_ushered_yield);
-                let mut length = 0;
+                let (has_found_neighbour, mut length) = (backoff.has_found_neighbour(), 0);
                 while !backoff.is_over() {
                     (backoff, length) = (backoff.after_plain_yield(), length + 1);
+                    assert!(!backoff.has_found_neighbour());
                 }
+                assert_eq!(has_found_neighbour, length > 1);
                 length
             })
         };
