@@ -43,7 +43,7 @@ pub(super) struct LaneState {
     /// Its driver has a job for it.
     pub(super) has_job: bool,
     /// About how many requests have been submitted since the last post. An add to the same word as
-    /// the one before it does not count, since it will be combined.
+    /// those before it does not count, since it will be combined.
     pub(super) chain_length: u32,
     /// The caller that brings `chain_length` to this posts, without waiting for a reply or a wave.
     pub(super) chain_target: u32,

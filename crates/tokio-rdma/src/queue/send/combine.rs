@@ -37,6 +37,7 @@ pub(super) struct Combiner {
     words: u64,
     may_repeat: bool,
     last_addr: u64,
+    last_was_repeat: bool,
 }
 
 impl Combiner {
@@ -47,8 +48,9 @@ impl Combiner {
         }
     }
 
-    /// Notes an operation that joins the line by itself. True for an add to the same word as the one
-    /// before it, which is likely to need no request of its own.
+    /// Notes an operation that joins the line by itself. True for an add to the same word as the two
+    /// before it, which is likely to need no request of its own. One repeat says little: a worker runs
+    /// the task that was woken last first, so that one often adds twice in a row.
     #[inline(always)]
     pub(super) fn note(&mut self, opcode: Opcode) -> bool {
         let (Opcode::FetchAdd { remote: word, .. }, true) = (opcode, self.is_on) else {
@@ -58,7 +60,8 @@ impl Combiner {
         let bit = 1 << (((word.addr >> 3) ^ (word.addr >> 9)) % 64);
         self.may_repeat |= self.words & bit != 0;
         self.words |= bit;
-        mem::replace(&mut self.last_addr, word.addr) == word.addr
+        let is_repeat = mem::replace(&mut self.last_addr, word.addr) == word.addr;
+        is_repeat & mem::replace(&mut self.last_was_repeat, is_repeat)
     }
 
     /// False if no two adds in the line have one word, which spares a chain the table.
