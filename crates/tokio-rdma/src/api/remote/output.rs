@@ -30,6 +30,7 @@ pub struct IntoOutputs(<Few<Output> as IntoIterator>::IntoIter);
 
 impl Output {
     /// The prior value, if this is the result of any atomic.
+    #[inline]
     pub fn prior(&self) -> Option<u64> {
         match *self {
             Self::Prior(prior) | Self::Exchanged(Ok(prior) | Err(prior)) => Some(prior),
@@ -38,6 +39,7 @@ impl Output {
     }
 
     /// The buffer, if this is the result of a transfer.
+    #[inline]
     pub fn into_buffer(self) -> Option<Buffer> {
         match self {
             Self::Buffer(buffer) => Some(buffer),

@@ -108,12 +108,14 @@ impl<'a> Pipeline<'a> {
     }
 
     /// Adds a [`RemoteRegion::read`].
+    #[inline]
     pub fn read(&mut self, region: &'a RemoteRegion, offset: usize, buffer: Buffer) -> &mut Self {
         let remote = region.locate(Access::READ, offset, buffer.size());
         self.push_block(region, remote, |remote| Opcode::Read { remote }, buffer)
     }
 
     /// Adds a [`RemoteRegion::write`].
+    #[inline]
     pub fn write(&mut self, region: &'a RemoteRegion, offset: usize, buffer: Buffer) -> &mut Self {
         let remote = region.locate(Access::WRITE, offset, buffer.size());
         let immediate = None;
@@ -289,7 +291,8 @@ impl<'a> Pipeline<'a> {
             report(connection, notice.run(connection).await, &mut results).await;
         }
         opcodes.clear();
-        transfers.clear();
+        // Their memory has been taken out, so there is nothing to drop.
+        transfers.drain(..).for_each(mem::forget);
         (self.opcodes, self.transfers) = (opcodes, transfers);
         results
     }
