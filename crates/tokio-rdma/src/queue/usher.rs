@@ -121,8 +121,9 @@ impl Usher {
     /// the guest beside its own task, and leave the guest's worker idle.
     pub(super) fn fears_theft(&self) -> bool {
         let workers = 0..self.metrics.num_workers();
-        let turns = |&worker: &usize| self.metrics.worker_park_unpark_count(worker);
-        let is_awake = |worker: &usize| turns(worker).is_multiple_of(2);
+        // Tokio counts both going to sleep and waking up.
+        let changes = |&worker: &usize| self.metrics.worker_park_unpark_count(worker);
+        let is_awake = |worker: &usize| changes(worker).is_multiple_of(2);
         let harmless = 1 + POLLING_WORKERS.load(Relaxed);
         workers.filter(is_awake).nth(harmless).is_some()
     }
