@@ -75,7 +75,9 @@ fn file_of(name: &str, bytes: &[u8]) -> (File, bool) {
     let file = File::options().read(true).write(true).open(&path).unwrap();
     fs::remove_file(path).unwrap();
     let kind = Command::new("stat").args(["-fc%T", folder]).output();
-    (file, kind.unwrap().stdout != b"tmpfs\n")
+    // The guest's /dev/shm is in memory too, though an overlay hides that.
+    let is_in_memory = folder == "/dev/shm" || kind.unwrap().stdout == b"tmpfs\n";
+    (file, !is_in_memory)
 }
 
 #[test]
