@@ -207,6 +207,9 @@ pub trait QueuePair: Debug + Send {
     /// Each segment that a request names must stay allocated, and must be left alone if the
     /// request writes it or unchanged if the request reads it, until a completion of that request
     /// or of a later one is polled, or the queue pair is [destroyed](Self::destroy).
+    ///
+    /// A chain that starts with an atomic must fit into the send queue. On mlx5 it could otherwise
+    /// overwrite a request that is in flight.
     unsafe fn post_send(
         &mut self,
         requests: &[SendRequest],

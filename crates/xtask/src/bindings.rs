@@ -13,7 +13,8 @@ const FUNCTIONS: &str = "\
     ibv_(ack_async_event|ack_cq_events|alloc_pd|close_device|create_comp_channel|create_cq\
     |create_srq|dealloc_pd|dereg_mr|destroy_comp_channel|destroy_cq|destroy_qp|destroy_srq\
     |fork_init|free_device_list|get_async_event|get_cq_event|get_device_list|is_fork_initialized\
-    |modify_qp|open_device|query_device|query_gid|query_port|reg_dmabuf_mr|reg_mr|reg_mr_iova2)\
+    |modify_qp|open_device|qp_to_qp_ex|query_device|query_gid|query_port|reg_dmabuf_mr|reg_mr\
+    |reg_mr_iova2)\
     |_ibv_query_gid_table\
     |rdma_(accept|ack_cm_event|bind_addr|connect|create_event_channel|create_id|create_qp_ex\
     |destroy_id|disconnect|free_devices|get_cm_event|get_devices|listen|notify|reject\
@@ -26,7 +27,7 @@ const CONSTANTS: &str = "IBV_LINK_LAYER_ETHERNET|RDMA_OPTION_ID(_TOS)?";
 
 /// Types that are only ever pointed to, which keeps their fields out.
 const OPAQUE: &str = "\
-    ibv_(ah|alloc_dm_attr|counter.*|cq_ex|cq_init_attr_ex|dm|flow.*|modify_cq_attr|mw|mw_bind\
+    ibv_(ah|alloc_dm_attr|counter.*|cq_ex|cq_init_attr_ex|data_buf|dm|flow.*|modify_cq_attr|mw|mw_bind\
     |ops_wr.*|parent_domain_init_attr|qp_open_attr|qp_rate_limit_attr|rwq_.*\
     |sa_path_rec|srq|srq_init_attr_ex|td|td_init_attr|values_ex|wq|wq_attr|wq_init_attr|xrcd.*)";
 

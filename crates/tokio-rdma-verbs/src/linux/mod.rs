@@ -17,6 +17,7 @@ mod sizes;
 
 mod context;
 
+mod builder;
 mod channel;
 mod memory;
 

@@ -482,6 +482,7 @@ impl State {
         // SAFETY: each segment is a result cell or lies in the payload of a `Posted` slot. Neither
         // is touched or freed before `retire` passes its request, on a completion of that request
         // or a later one, or before `finish`, which leaks them unless the pair has been destroyed.
+        // The chain fits, as `build_chain` counts each request against the depth until it is retired.
         if let Err(failed) = unsafe { pair.post_send(&chain.requests, &chain.segments) } {
             lane.cut_chain(&mut self.send, failed.posted);
             self.stop(Some(explain::refused_call("ibv_post_send", failed.error)));

@@ -11,6 +11,7 @@ use tokio_rdma_device::{
 };
 
 use super::id::{Attached, Entry, Id, Table, with_table};
+use crate::linux::builder::Builder;
 use crate::linux::completion::Queue;
 use crate::linux::context::Context;
 use crate::linux::device::VerbsDevice;
@@ -25,6 +26,7 @@ use crate::linux::util::remove_and_shrink;
 #[derive(Debug)]
 struct Pair {
     poster: Poster,
+    builder: Option<Builder>,
     number: u32,
     sizes: QueueSizes,
     context: Arc<Context>,
@@ -86,6 +88,7 @@ pub(super) fn create(table: &mut Table, id: Id, spec: QueuePairSpec) -> Result<B
         let names_operations = operations.map_or(0, |_| sys::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS);
         // SAFETY: the attributes are all integers and pointers. The id, the domain and the queue
         // are alive and of one device, and `Parts` keeps them so. Only this thread touches the id.
+        // A builder is made only of a queue pair that has taken a list of operations.
         unsafe {
             let mut attr = sys::ibv_qp_init_attr_ex {
                 send_cq: completions.raw.get(),
@@ -110,7 +113,8 @@ pub(super) fn create(table: &mut Table, id: Id, spec: QueuePairSpec) -> Result<B
             // bnxt_re refuses sizes without setting errno.
             sys::set_errno(libc::EINVAL);
             sys::check((api().rdma_create_qp_ex)(id.raw().get(), &raw mut attr))?;
-            Ok((Raw::created((*id.raw().get()).qp)?, attr.cap))
+            let raw = Raw::created((*id.raw().get()).qp)?;
+            Ok((raw, attr.cap, operations.and_then(|_| Builder::of(raw))))
         }
     };
     // mlx4 has the same vendor as mlx5, and refuses a list of operations.
@@ -119,7 +123,7 @@ pub(super) fn create(table: &mut Table, id: Id, spec: QueuePairSpec) -> Result<B
         None => create(sizes, None),
     };
     // SAFETY: a trial is the id's queue pair, and nothing else has seen it.
-    let destroy = |(trial, _)| unsafe { destroy(id.raw(), trial) };
+    let destroy = |(trial, _, _)| unsafe { destroy(id.raw(), trial) };
     let most_inline = if device.quirks.breaks_inline_data {
         0
     } else {
@@ -130,7 +134,7 @@ pub(super) fn create(table: &mut Table, id: Id, spec: QueuePairSpec) -> Result<B
         ..spec.sizes
     };
     let created = context.size_limits.fit(wish, create, destroy);
-    let (raw, granted) = created.map_err(|os| attempt.failed(os))?;
+    let (raw, granted, builder) = created.map_err(|os| attempt.failed(os))?;
 
     let port = entry.port;
     entry.queue_pair = Some(Attached {
@@ -141,6 +145,7 @@ pub(super) fn create(table: &mut Table, id: Id, spec: QueuePairSpec) -> Result<B
     Ok(Box::new(Pair {
         // SAFETY: the queue pair was just created.
         number: unsafe { (*raw.get()).qp_num },
+        builder,
         poster: Poster::new(
             raw,
             post_send,
@@ -295,8 +300,14 @@ impl QueuePair for Pair {
         segments: &[Segment],
     ) -> Result<(), PostError> {
         fork::check_queue().map_err(|error| PostError { posted: 0, error })?;
-        // SAFETY: the queue pair is alive until `self` is consumed, and the caller lends the memory.
-        unsafe { self.poster.send(requests, segments) }
+        // SAFETY: the queue pair is alive until `self` is consumed, and the caller vouches for the chain.
+        unsafe {
+            let built = self
+                .builder
+                .as_mut()
+                .and_then(|it| it.post(requests, segments));
+            built.unwrap_or_else(|| self.poster.send(requests, segments))
+        }
     }
 
     unsafe fn post_receive(&mut self, id: u64, segment: Option<Segment>) -> io::Result<()> {

@@ -47,6 +47,9 @@ fn verbs_objects() {
     same!(ibv_comp_channel: fd);
     same!(ibv_qp_cap: max_send_wr max_recv_wr max_send_sge max_recv_sge max_inline_data);
     same!(ibv_qp_init_attr_ex: send_cq recv_cq cap qp_type sq_sig_all comp_mask pd send_ops_flags);
+    // This one grows at its end.
+    same!(@offset ibv_qp_ex, wr_id, wr_id);
+    same!(@offset ibv_qp_ex, wr_abort, wr_abort);
     same!(ibv_gid_entry: gid port_num);
     same!(ibv_qp_attr: min_rnr_timer);
     same!(ibv_async_event: event_type;

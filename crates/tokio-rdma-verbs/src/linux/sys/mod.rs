@@ -112,6 +112,8 @@ api! {
         fn rdma_resolve_route(*mut rdma_cm_id, c_int) -> c_int;
         fn rdma_set_option(*mut rdma_cm_id, c_int, c_int, *mut c_void, usize) -> c_int;
     };
+    /// Absent before rdma-core 24.
+    optional fn ibv_qp_to_qp_ex(*mut ibv_qp) -> *mut ibv_qp_ex;
     /// Absent before rdma-core 28.
     optional fn ibv_reg_mr_iova2(*mut ibv_pd, *mut c_void, usize, u64, c_uint) -> *mut ibv_mr;
     /// Absent before rdma-core 32.
