@@ -62,7 +62,11 @@ impl Queue {
         mut lane: LaneGuard<'_>,
         polled_by: PolledBy,
     ) {
+        let combined_before = state.stats.combined;
         let end = state.post(&mut lane.lane);
+        // Each add that was combined has a task too. Once there are four, the first add after a reply
+        // waits for the others, and does not leave alone.
+        let window = lane.lane.window() + (state.stats.combined - combined_before) as u32;
         lane.chain_length = 0;
         let (last_poster, posts) = &mut state.posts_in_a_row;
         *posts = posts.saturating_add(1);
@@ -74,7 +78,7 @@ impl Queue {
         // take turns overlap anyway, and each such post fetches the queue pair from another CPU.
         lane.chain_target = match self.shard.is_parallel() && state.posts_in_a_row.1 < UNRIVALLED {
             true => CHAIN_LENGTH,
-            false => (lane.lane.window() / 2).clamp(1, CHAIN_LENGTH),
+            false => (window / 2).clamp(1, CHAIN_LENGTH),
         };
         if polled_by == PolledBy::Driver || end != ChainEnd::LineIsEmpty {
             self.schedule(&mut lane);

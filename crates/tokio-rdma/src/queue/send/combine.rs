@@ -3,8 +3,6 @@
 //! Adds that wait together are concurrent, so any order among them is linearisable. They leave as
 //! one add of their sum, and each caller gets the prior value plus the addends ahead of its own.
 
-use std::mem;
-
 use tokio_rdma_device::{Opcode, Remote};
 
 use super::slots::SlotId;
@@ -36,8 +34,6 @@ pub(super) struct Combiner {
     /// A Bloom filter of the words of the adds that have joined the line since it was last empty.
     words: u64,
     may_repeat: bool,
-    last_addr: u64,
-    last_was_repeat: bool,
 }
 
 impl Combiner {
@@ -48,20 +44,21 @@ impl Combiner {
         }
     }
 
-    /// Notes an operation that joins the line by itself. True for an add to the same word as the two
-    /// before it, which is likely to need no request of its own. One repeat says little: a worker runs
-    /// the task that was woken last first, so that one often adds twice in a row.
+    /// Notes an operation that joins the line by itself. True for an add that is likely to need no
+    /// request of its own, since the filter has its word already.
     #[inline(always)]
     pub(super) fn note(&mut self, opcode: Opcode) -> bool {
-        let (Opcode::FetchAdd { remote: word, .. }, true) = (opcode, self.is_on) else {
+        let Opcode::FetchAdd { remote: word, .. } = opcode else {
             return false;
         };
         // Up to 64 words get a bit each, whether they are neighbours or a cache line apart.
         let bit = 1 << (((word.addr >> 3) ^ (word.addr >> 9)) % 64);
-        self.may_repeat |= self.words & bit != 0;
-        self.words |= bit;
-        let is_repeat = mem::replace(&mut self.last_addr, word.addr) == word.addr;
-        is_repeat & mem::replace(&mut self.last_was_repeat, is_repeat)
+        if self.words & bit == 0 {
+            self.words |= bit;
+            return false;
+        }
+        self.may_repeat = self.is_on;
+        self.is_on
     }
 
     /// False if no two adds in the line have one word, which spares a chain the table.
