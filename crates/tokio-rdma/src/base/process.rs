@@ -6,6 +6,7 @@ use std::fmt::Debug;
 use std::hash::{BuildHasher, RandomState};
 use std::ops::{Add, Sub};
 use std::ptr;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, SystemTime};
 
@@ -33,12 +34,16 @@ pub(crate) struct Uptime(pub(crate) u64);
 /// passing a cache line between them costs more than the clock does.
 #[derive(Clone, Copy)]
 struct Reading {
-    /// How many the thread has taken.
+    /// It is one more than that of the thread's reading before, or else the first of a new block.
     number: u64,
     /// The [clock](Process::clock) that it read, since simulated hosts share a thread.
     clock: usize,
     time: Uptime,
 }
+
+/// A thread numbers its readings in blocks of this many. Each block belongs to one thread, and is at
+/// least this far from any other, and from 0.
+const BLOCK: u64 = 1 << 20;
 
 thread_local! {
     static LAST_READING: Cell<Reading> = const {
@@ -49,19 +54,14 @@ thread_local! {
 /// A moment in a thread's work, which takes no reading of a clock.
 #[derive(Clone, Copy)]
 pub(crate) struct Moment {
-    /// The address of the thread's [`LAST_READING`]. A thread that gets the same address later
-    /// takes all its readings after this moment.
-    thread: usize,
-    readings: u64,
+    last_reading: u64,
 }
 
 impl Moment {
     #[inline]
     pub(crate) fn now() -> Self {
-        LAST_READING.with(|last| Self {
-            thread: ptr::from_ref(last).addr(),
-            readings: last.get().number,
-        })
+        let last_reading = LAST_READING.get().number;
+        Self { last_reading }
     }
 }
 
@@ -75,7 +75,12 @@ impl Uptime {
 
     #[inline]
     fn noted(self, clock: usize) -> Self {
-        let (number, time) = (LAST_READING.get().number + 1, self);
+        static NEXT_BLOCK: AtomicU64 = AtomicU64::new(2 * BLOCK);
+        let (mut last, time) = (LAST_READING.get().number, self);
+        if last.is_multiple_of(BLOCK) {
+            last = NEXT_BLOCK.fetch_add(2 * BLOCK, Relaxed);
+        }
+        let number = last + 1;
         LAST_READING.set(Reading {
             number,
             clock,
@@ -103,8 +108,8 @@ impl Process {
     /// A reading of its uptime that this thread has taken after `moment`, if there is one.
     #[inline]
     pub(crate) fn reading_since(&self, moment: Moment) -> Option<Uptime> {
-        let (now, last) = (Moment::now(), LAST_READING.get());
-        let is_since = now.thread == moment.thread && now.readings > moment.readings;
+        let last = LAST_READING.get();
+        let is_since = (1..BLOCK).contains(&last.number.wrapping_sub(moment.last_reading));
         (is_since && last.clock == self.clock()).then_some(last.time)
     }
 
@@ -161,5 +166,34 @@ impl Sub for Uptime {
 
     fn sub(self, earlier: Self) -> Duration {
         Duration::from_nanos(self.0.saturating_sub(earlier.0))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::thread;
+
+    use super::*;
+
+    #[test]
+    fn no_reading_of_another_thread_passes_for_a_later_one_even_at_the_edges_of_blocks() {
+        let process = Process::real();
+        let read = |count| {
+            for _ in 0..count {
+                Uptime(1).noted(0);
+            }
+            Moment::now()
+        };
+        let moments = [0, 1, BLOCK - 1, BLOCK, BLOCK + 1]
+            .map(|count| thread::scope(|it| it.spawn(|| read(count)).join().unwrap()));
+        for count in [0, 1, BLOCK - 1, 1] {
+            let own = read(count);
+            for moment in moments.into_iter().chain([own]) {
+                assert_eq!(process.reading_since(moment), None);
+            }
+        }
+        let own = Moment::now();
+        read(1);
+        assert_eq!(process.reading_since(own), Some(Uptime(1)));
     }
 }

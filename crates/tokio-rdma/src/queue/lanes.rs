@@ -189,7 +189,10 @@ impl Queue {
 
     /// Like [`lane_of_thread`](Self::lane_of_thread), for a single atomic, which a sibling may take.
     #[inline(always)]
-    pub(super) fn queue_and_lane_of_thread(&self) -> (&Self, &LaneCell) {
+    pub(super) fn place_for_atomic(&self, is_urgent: bool) -> (&Self, &LaneCell) {
+        if is_urgent {
+            return (self, self.urgent_lane());
+        }
         let Some(worker) = self.worker_of_thread() else {
             return (self, &self.lanes.shared);
         };

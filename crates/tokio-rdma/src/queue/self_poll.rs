@@ -113,20 +113,24 @@ enum Yield {
 }
 
 impl Caller {
+    /// Counts a call. It polls for itself if it `may_poll` and [is alone](Self::is_alone).
+    #[inline(always)]
     pub(super) fn begin(may_poll: bool) -> Self {
-        let mut caller = Self::default();
-        caller.polls_for_itself = caller.enter() && may_poll;
-        caller
+        let serial = THREAD.with(|thread| {
+            thread.submitted.update(|count| count.wrapping_add(1));
+            thread.submitted.get()
+        });
+        Self {
+            serial,
+            polls_for_itself: may_poll && Self::is_alone(),
+            ..Self::default()
+        }
     }
 
-    /// Counts the call, and says whether the thread's recent operations have been alone.
+    /// Whether the thread's recent operations have not overlapped.
     #[inline(always)]
-    pub(super) fn enter(&mut self) -> bool {
-        THREAD.with(|thread| {
-            self.serial = thread.submitted.get().wrapping_add(1);
-            thread.submitted.set(self.serial);
-            thread.streak_to_go.get() == 0
-        })
+    pub(super) fn is_alone() -> bool {
+        THREAD.with(|thread| thread.streak_to_go.get() == 0)
     }
 
     /// For a task that yields between its operations anyway.

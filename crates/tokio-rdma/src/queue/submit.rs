@@ -3,7 +3,7 @@
 
 use std::future::poll_fn;
 use std::mem;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 
 use tokio::task::coop;
 use tokio_rdma_device::Opcode;
@@ -159,49 +159,66 @@ impl<'a> Atomic<'a> {
         self.cell.is_some()
     }
 
+    /// Submits it with the `waker` of its task, unless the caller may poll for itself or the queue
+    /// refuses it. `opcode` is a closure so that it is built in its slot, and not copied there.
+    #[inline(always)]
+    pub(crate) fn try_submit(
+        queue: &'a Queue,
+        opcode: impl FnOnce() -> Opcode,
+        is_urgent: bool,
+        waker: &Waker,
+    ) -> Option<Self> {
+        if Caller::is_alone() && queue.lanes.callers_help {
+            return None;
+        }
+        let waker = spare_wakers::clone_or_reuse(waker);
+        let (queue, cell) = queue.place_for_atomic(is_urgent);
+        let mut lane = cell.lock();
+        if !lane.phase.admits() {
+            return None;
+        }
+        let slot = lane.push_atomic(opcode(), Some(waker));
+        queue.dispatch(cell, lane);
+        Some(Self {
+            queue,
+            cell: Some(cell),
+            slot,
+            caller: Caller::begin(false),
+        })
+    }
+
     /// The first poll. If it stays pending and is not [submitted](Self::is_submitted), the next poll
-    /// is a first one again. `opcode` is a closure so that it is built in its slot, and not copied there.
+    /// is a first one again.
     #[inline(always)]
     pub(crate) fn poll_submit(
         &mut self,
-        opcode: impl FnOnce() -> Opcode,
+        opcode: impl Fn() -> Opcode,
         is_urgent: bool,
         cx: &mut Context<'_>,
     ) -> Poll<Result<u64, Outcome>> {
-        let (queue, cell) = if is_urgent {
-            (self.queue, self.queue.urgent_lane())
-        } else {
-            self.queue.queue_and_lane_of_thread()
+        let Some(submitted) = Self::try_submit(self.queue, &opcode, is_urgent, cx.waker()) else {
+            return self.poll_submit_slowly(opcode(), is_urgent, cx);
         };
-        if self.caller.enter() && queue.lanes.callers_help {
-            return self.poll_submit_alone(queue, cell, opcode(), cx);
-        }
-        let waker = spare_wakers::clone_or_reuse(cx.waker());
-        let mut lane = cell.lock();
-        if !lane.phase.admits() {
-            drop(lane);
-            return self.poll_refusal(cell, cx);
-        }
-        (self.queue, self.cell) = (queue, Some(cell));
-        self.slot = lane.push_atomic(opcode(), Some(waker));
-        queue.dispatch(cell, lane);
+        // There is no slot to give up, which the compiler cannot see.
+        mem::forget(mem::replace(self, submitted));
         Poll::Pending
     }
 
+    /// For a caller that may poll for itself, or that the queue refuses.
     #[inline(never)]
-    fn poll_submit_alone(
+    fn poll_submit_slowly(
         &mut self,
-        queue: &'a Queue,
-        cell: &'a LaneCell,
         opcode: Opcode,
+        is_urgent: bool,
         cx: &mut Context<'_>,
     ) -> Poll<Result<u64, Outcome>> {
+        let (queue, cell) = self.queue.place_for_atomic(is_urgent);
         let mut lane = cell.lock();
         if !lane.phase.admits() {
             drop(lane);
             return self.poll_refusal(cell, cx);
         }
-        self.caller.polls_for_itself = lane.lane.is_idle();
+        self.caller = Caller::begin(queue.lanes.callers_help && lane.lane.is_idle());
         (self.queue, self.cell) = (queue, Some(cell));
         self.slot = lane.push_atomic(opcode, None);
         match self.caller.polls_for_itself {
@@ -226,16 +243,20 @@ impl<'a> Atomic<'a> {
     /// Any later poll. Like an `async` block, it panics if it is polled after it has ended.
     #[inline(always)]
     pub(crate) fn poll_result(&mut self, cx: &mut Context<'_>) -> Poll<Result<u64, Outcome>> {
-        let cell = self.cell.expect("it has been submitted");
-        if !self.caller.polls_for_itself {
-            let prior = cell.lock().lane.claim_prior(self.slot);
-            if let Some(prior) = prior {
-                self.caller.end();
-                self.slot = NIL;
-                return Poll::Ready(Ok(prior));
-            }
+        match self.try_claim() {
+            Some(prior) => Poll::Ready(Ok(prior)),
+            None => self.poll_slowly(self.cell.expect("it has been submitted"), cx),
         }
-        self.poll_slowly(cell, cx)
+    }
+
+    /// Ends it with its prior value, if it has succeeded and its caller does not poll for itself.
+    #[inline(always)]
+    pub(crate) fn try_claim(&mut self) -> Option<u64> {
+        let cell = self.cell.filter(|_| !self.caller.polls_for_itself)?;
+        let prior = cell.lock().lane.claim_prior(self.slot)?;
+        self.caller.end();
+        self.slot = NIL;
+        Some(prior)
     }
 
     #[inline(never)]
@@ -263,7 +284,7 @@ impl<'a> Atomic<'a> {
     }
 
     /// Any poll of an ordinary atomic.
-    pub(super) fn poll(
+    pub(crate) fn poll(
         &mut self,
         opcode: Opcode,
         cx: &mut Context<'_>,

@@ -1,5 +1,6 @@
 //! A name costs an operation no allocation, and neither does a leased id.
 
+use futures::future::try_join3;
 use test_support::allocations;
 use tokio_rdma::Result;
 use tokio_rdma::sync::Sequencer;
@@ -26,6 +27,8 @@ fn counting_allocates_nothing_before_or_after_a_reconnection() {
         let client = owner.reconnecting_client().await?;
         let orders = client.open_counter("orders").await?;
         assert_eq!(fewest(|| orders.fetch_add(1)).await?, 0);
+        let together = || try_join3(orders.fetch_add(1), orders.fetch_sub(1), orders.load());
+        assert_eq!(fewest(together).await?, 0);
         client.connection().close().await?;
         assert_eq!(fewest(|| orders.fetch_add(1)).await?, 0);
 

@@ -9,7 +9,7 @@ use std::{fmt, mem};
 use tokio::task::coop;
 use tokio_rdma_device::{Opcode, Remote};
 
-use super::Keeper;
+use super::{Keeper, Request, request};
 use crate::api::connection::{Connection, Failure};
 use crate::api::relay::Path;
 use crate::base::error::{Error, Outcome, Result};
@@ -77,28 +77,26 @@ impl RemoteAtomicU64 {
     /// See [cancel safety](Self#cancel-safety).
     #[inline]
     pub fn fetch_add(&self, value: u64) -> impl Future<Output = Result<u64>> + Send {
-        self.run(move |word| ("fetch_add", word.add(value)))
+        self.run(request::fetch_add(value))
     }
 
     /// Subtracts `value`, and returns the prior value. See [cancel safety](Self#cancel-safety).
     #[inline]
     pub fn fetch_sub(&self, value: u64) -> impl Future<Output = Result<u64>> + Send {
-        self.run(move |word| ("fetch_sub", word.add(value.wrapping_neg())))
+        self.run(request::fetch_sub(value))
     }
 
     /// The value, as an add of 0 finds it. Dropping the future changes nothing.
     #[inline]
     pub fn load(&self) -> impl Future<Output = Result<u64>> + Send {
-        self.run(|word| ("load", word.add(0)))
+        self.run(request::load())
     }
 
     /// Stores `new` if the value is `current`. Returns the prior value: as `Ok` if it was
     /// `current`, and else as `Err`. See [cancel safety](Self#cancel-safety).
     #[inline]
     pub async fn compare_exchange(&self, current: u64, new: u64) -> Result<Result<u64, u64>> {
-        let prior = self
-            .run(|word| ("compare_exchange", word.exchange(current, new)))
-            .await?;
+        let prior = self.run(request::compare_exchange(current, new)).await?;
         Ok(exchanged(prior, current))
     }
 
@@ -184,13 +182,25 @@ impl RemoteAtomicU64 {
     }
 
     #[inline(always)]
-    fn run<F: Fn(&Self) -> Request>(&self, request: F) -> AtomicFuture<'_, F> {
+    pub(crate) fn run(&self, request: impl Request) -> impl Future<Output = Result<u64>> + Send {
         AtomicFuture {
             word: self,
             atomic: Atomic::new(&self.connection.0.link.queue),
             has_waited: false,
             request,
         }
+    }
+
+    /// The queue that takes its atomics, unless they may have to wait for a relay or for an update.
+    #[inline(always)]
+    pub(crate) fn direct_queue(&self) -> Option<&Queue> {
+        let queue = &*self.connection.0.link.queue;
+        (matches!(self.path, Path::Card) && !queue.has_closed_gates()).then_some(queue)
+    }
+
+    #[inline(always)]
+    pub(crate) fn opcode(&self, request: impl Request) -> Opcode {
+        request(self.remote).1
     }
 
     /// `opcode`, unless this word's atomics are refused.
@@ -218,7 +228,12 @@ impl RemoteAtomicU64 {
     }
 
     #[cold]
-    fn failed(&self, name: &str, outcome: Outcome) -> Error {
+    pub(crate) fn failed(&self, request: impl Request, outcome: Outcome) -> Error {
+        self.ended(request(self.remote).0, outcome)
+    }
+
+    #[cold]
+    fn ended(&self, name: &str, outcome: Outcome) -> Error {
         let failure = match self.path {
             Path::Messages => Failure::RelayEnded(outcome),
             _ => Failure::Ended(outcome),
@@ -242,12 +257,9 @@ impl RemoteAtomicU64 {
         };
         let mut update = Update::new(queue, self.remote, self.connection.0.seed);
         let updated = poll_fn(|cx| update.poll(&mut closure, cx)).await;
-        updated.map_err(|outcome| self.failed(name, outcome))
+        updated.map_err(|outcome| self.ended(name, outcome))
     }
 }
-
-/// The name of a method, for its errors, and its atomic.
-type Request = (&'static str, Opcode);
 
 /// One atomic. It is written by hand, since each layer of `async fn` costs tens of instructions.
 struct AtomicFuture<'a, F> {
@@ -255,25 +267,24 @@ struct AtomicFuture<'a, F> {
     atomic: Atomic<'a>,
     /// It has let an update of its word go first, which it does only once.
     has_waited: bool,
-    /// It is a function, so that what is constant in it takes no room and no stores.
     request: F,
 }
 
-impl<F: Fn(&RemoteAtomicU64) -> Request + Unpin> Future for AtomicFuture<'_, F> {
+impl<F: Request> Future for AtomicFuture<'_, F> {
     type Output = Result<u64>;
 
     #[inline(always)]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<u64>> {
         let this = self.get_mut();
         let word = this.word;
-        let (name, _) = (this.request)(word);
+        let (name, _) = (this.request)(word.remote);
         let polled = if this.atomic.is_submitted() {
             this.atomic.poll_result(cx)
         } else {
             if !matches!(word.path, Path::Card) {
                 this.atomic.redirect(ready!(word.poll_queue(name, cx))?);
             }
-            let (queue, opcode) = (this.atomic.queue(), || (this.request)(this.word).1);
+            let (queue, opcode) = (this.atomic.queue(), || word.opcode(this.request));
             if queue.has_closed_gates()
                 && matches!(opcode(), Opcode::FetchAdd { addend: 1.., .. })
                 && !mem::replace(&mut this.has_waited, true)
@@ -283,12 +294,13 @@ impl<F: Fn(&RemoteAtomicU64) -> Request + Unpin> Future for AtomicFuture<'_, F> 
             }
             this.atomic.poll_submit(opcode, word.is_urgent, cx)
         };
-        polled.map_err(|outcome| word.failed(name, outcome))
+        polled.map_err(|outcome| word.ended(name, outcome))
     }
 }
 
 /// A compare-and-swap's prior value, as `std` gives it.
-pub(super) fn exchanged(prior: u64, expected: u64) -> Result<u64, u64> {
+#[inline]
+pub(crate) fn exchanged(prior: u64, expected: u64) -> Result<u64, u64> {
     if prior == expected {
         Ok(prior)
     } else {

@@ -19,11 +19,14 @@ use crate::base::mutex::Mutex;
 /// It is a macro because the future of a closure that borrows cannot be shown to be `Send`. The slow
 /// paths are boxed, to keep the futures of operations small.
 macro_rules! attempt {
-    ($tie:expr, $rule:expr, |$bound:ident| $call:expr) => {
-        attempt!($tie, $rule, |$bound| $call, |_| 0)
+    ($tie:expr, $rule:expr, |$bound:ident| $call:expr $(, $end:expr)?) => {
+        attempt!($tie.attempts($rule), |$bound| $call $(, $end)?)
     };
-    ($tie:expr, $rule:expr, |$bound:ident| $call:expr, $end:expr) => {{
-        let mut attempts = $tie.attempts($rule);
+    ($attempts:expr, |$bound:ident| $call:expr) => {
+        attempt!($attempts, |$bound| $call, |_| 0)
+    };
+    ($attempts:expr, |$bound:ident| $call:expr, $end:expr) => {{
+        let mut attempts = $attempts;
         loop {
             let $bound = match attempts.ready() {
                 Some(bound) => bound,
@@ -37,7 +40,7 @@ macro_rules! attempt {
             let end = result.as_ref().map($end).map_err(Clone::clone);
             if end
                 .as_ref()
-                .is_ok_and(|&end| !$rule.is_fenced || $bound.binding.vouches_for(end, start))
+                .is_ok_and(|&end| !attempts.rule.is_fenced || $bound.binding.vouches_for(end, start))
             {
                 break result;
             }
@@ -123,6 +126,12 @@ impl<T> Tie<T> {
         &self.first.handle
     }
 
+    /// On the connection that was in use when this clone was made, which may have been replaced.
+    #[inline]
+    pub(crate) fn first(&self) -> &Bound<T> {
+        &self.first
+    }
+
     #[inline]
     pub(crate) fn attempts(&self, rule: Rule) -> Attempts<'_, T> {
         Attempts {
@@ -177,12 +186,18 @@ impl<T> Bound<T> {
             locate,
         }))
     }
+
+    /// Whether a fenced operation may try it without waiting.
+    #[inline]
+    pub(crate) fn is_ready(&self) -> bool {
+        self.binding.is_current() && !self.binding.validity.is_doubtful()
+    }
 }
 
 /// The tries of one operation.
 pub(crate) struct Attempts<'a, T> {
     tie: &'a Tie<T>,
-    rule: Rule,
+    pub(crate) rule: Rule,
     /// When it first had to wait.
     began: Option<Instant>,
     is_repeat: bool,

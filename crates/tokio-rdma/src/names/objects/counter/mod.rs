@@ -2,6 +2,7 @@
 
 mod doubtful;
 pub(super) mod owner;
+mod shortcut;
 
 use std::fmt;
 use std::sync::Arc;
@@ -9,7 +10,9 @@ use std::sync::Arc;
 use futures::{Stream, StreamExt, TryFutureExt, TryStreamExt};
 
 use self::doubtful::{Source, Standing};
-use crate::api::remote::{AtomicWord, RemoteAtomicU64, Sealed, impl_atomic_word};
+use crate::api::remote::{
+    AtomicWord, RemoteAtomicU64, Sealed, exchanged, impl_atomic_word, request,
+};
 use crate::base::error::Result;
 use crate::names::client::Client;
 use crate::names::client::attempt::{Rule, Tie, attempt};
@@ -133,24 +136,27 @@ impl Counter {
     /// Adds `value`, and returns the value from *before* the add.
     /// See [cancel safety](Self#cancel-safety).
     #[inline]
-    pub async fn fetch_add(&self, value: u64) -> Result<u64> {
-        forward!(self.fetch_add(value))
+    pub fn fetch_add(&self, value: u64) -> impl Future<Output = Result<u64>> + Send {
+        self.run(request::fetch_add(value))
     }
 
     /// Subtracts `value`, and returns the prior value. See [cancel safety](Self#cancel-safety).
-    pub async fn fetch_sub(&self, value: u64) -> Result<u64> {
-        forward!(self.fetch_sub(value))
+    #[inline]
+    pub fn fetch_sub(&self, value: u64) -> impl Future<Output = Result<u64>> + Send {
+        self.run(request::fetch_sub(value))
     }
 
     /// The value. Dropping the future changes nothing.
-    pub async fn load(&self) -> Result<u64> {
-        forward!(self.load())
+    #[inline]
+    pub fn load(&self) -> impl Future<Output = Result<u64>> + Send {
+        self.run(request::load())
     }
 
     /// Stores `new` if the value is `current`. Returns the prior value: as `Ok` if it was
     /// `current`, and else as `Err`. See [cancel safety](Self#cancel-safety).
     pub async fn compare_exchange(&self, current: u64, new: u64) -> Result<Result<u64, u64>> {
-        forward!(self.compare_exchange(current, new))
+        let prior = self.run(request::compare_exchange(current, new)).await?;
+        Ok(exchanged(prior, current))
     }
 
     /// Replaces the value with what `update` makes of it, which it may be asked more than once.

@@ -1,0 +1,165 @@
+//! The future of a counter's single atomics, which takes a short way while all is well.
+
+use std::mem;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use pin_project_lite::pin_project;
+
+use super::Counter;
+use super::doubtful::Standing;
+use crate::api::remote::{RemoteAtomicU64, Request};
+use crate::base::error::Result;
+use crate::base::process::Moment;
+use crate::names::client::attempt::{Bound, Rule, attempt};
+use crate::queue::Atomic;
+
+impl Counter {
+    /// Runs one atomic, and gives the prior value.
+    #[inline(always)]
+    pub(super) fn run(&self, request: impl Request) -> impl Future<Output = Result<u64>> + Send {
+        Shortcut {
+            counter: self,
+            request,
+            is_new: true,
+            first_try: None,
+            detour: None,
+            start_detour: Self::detour,
+        }
+    }
+
+    /// The whole operation, or what remains of it once the shortcut has `tried` it.
+    async fn detour(&self, request: impl Request, tried: Option<Result<u64>>) -> Result<u64> {
+        let word = self.word().await?;
+        let mut attempts = word.attempts(Rule::OPERATION);
+        if let Some(result) = tried {
+            let end = result.clone().map(|_| 0);
+            if Box::pin(attempts.settle(&word.first().binding, end)).await? {
+                return result;
+            }
+        }
+        attempt!(attempts, |word| word.target.run(request).await)
+    }
+}
+
+pin_project! {
+    /// The state machine of [`attempt!`] costs an add a tenth of its instructions. So this makes the
+    /// first try by hand, if that need not wait for anything, and leaves all else to the detour.
+    struct Shortcut<'a, R, S, D> {
+        counter: &'a Counter,
+        request: R,
+        is_new: bool,
+        first_try: Option<Try<'a>>,
+        #[pin]
+        detour: Option<D>,
+        start_detour: S,
+    }
+}
+
+struct Try<'a> {
+    bound: &'a Bound<RemoteAtomicU64>,
+    atomic: Atomic<'a>,
+    start: Moment,
+}
+
+impl<'a> Try<'a> {
+    #[inline(always)]
+    fn new(bound: &'a Bound<RemoteAtomicU64>, atomic: Atomic<'a>) -> Self {
+        let start = Moment::now();
+        Self {
+            bound,
+            atomic,
+            start,
+        }
+    }
+}
+
+impl<'a, R, S, D> Future for Shortcut<'a, R, S, D>
+where
+    R: Request,
+    S: Fn(&'a Counter, R, Option<Result<u64>>) -> D,
+    D: Future<Output = Result<u64>>,
+{
+    type Output = Result<u64>;
+
+    #[inline(always)]
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<u64>> {
+        let this = self.as_mut().project();
+        if let Some(tried) = this.first_try {
+            let claimed = tried.atomic.try_claim();
+            if let Some(prior) = claimed
+                && tried.bound.binding.vouches_for(0, tried.start)
+            {
+                // It has given up its slot, so a drop would only cost instructions.
+                mem::forget(this.first_try.take());
+                return Poll::Ready(Ok(prior));
+            }
+            return self.poll_first_try(claimed, cx);
+        }
+        if !mem::take(this.is_new) {
+            return self.poll_detour(cx);
+        }
+        if let Standing::Open(word) = &this.counter.standing
+            && let bound = word.first()
+            && bound.is_ready()
+            && let Some(queue) = bound.target.direct_queue()
+        {
+            let opcode = || bound.target.opcode(*this.request);
+            let Some(atomic) = Atomic::try_submit(queue, opcode, false, cx.waker()) else {
+                *this.first_try = Some(Try::new(bound, Atomic::new(queue)));
+                return self.poll_first_try(None, cx);
+            };
+            // This replaces `None`, which the compiler cannot see.
+            mem::forget(this.first_try.replace(Try::new(bound, atomic)));
+            return Poll::Pending;
+        }
+        self.take_detour(None, cx)
+    }
+}
+
+impl<'a, R, S, D> Shortcut<'a, R, S, D>
+where
+    R: Request,
+    S: Fn(&'a Counter, R, Option<Result<u64>>) -> D,
+    D: Future<Output = Result<u64>>,
+{
+    /// Goes on with a first try that has not ended, has failed, or has `claimed` a result that nobody
+    /// has vouched for yet.
+    #[inline(never)]
+    fn poll_first_try(
+        mut self: Pin<&mut Self>,
+        claimed: Option<u64>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<u64>> {
+        let this = self.as_mut().project();
+        let tried = this.first_try.as_mut().expect("the caller has found it");
+        let Try { bound, start, .. } = *tried;
+        let result = match claimed {
+            Some(prior) => Ok(prior),
+            None => ready!(tried.atomic.poll(bound.target.opcode(*this.request), cx)),
+        };
+        *this.first_try = None;
+        match result.map_err(|outcome| bound.target.failed(*this.request, outcome)) {
+            Ok(prior) if bound.binding.vouches_for(0, start) => Poll::Ready(Ok(prior)),
+            result => self.take_detour(Some(result), cx),
+        }
+    }
+
+    #[inline(never)]
+    fn take_detour(
+        mut self: Pin<&mut Self>,
+        tried: Option<Result<u64>>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<u64>> {
+        let mut this = self.as_mut().project();
+        let detour = (this.start_detour)(this.counter, *this.request, tried);
+        this.detour.set(Some(detour));
+        self.poll_detour(cx)
+    }
+
+    #[inline(never)]
+    fn poll_detour(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<u64>> {
+        let detour = self.project().detour.as_pin_mut();
+        (detour.expect("the future of an atomic was polled after it had completed")).poll(cx)
+    }
+}
