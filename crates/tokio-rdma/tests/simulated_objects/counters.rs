@@ -167,6 +167,23 @@ fn nobody_counts_at_an_owner_that_has_been_replaced() {
 }
 
 #[test]
+fn an_add_that_is_vouched_for_only_after_its_reply_is_applied_once() {
+    simulate(0..3, async |world| {
+        let (_storage, owner, _) = first_life(&world.network).await?;
+        let endpoint = world.network.host().endpoint();
+        let client = Client::connect(&endpoint, address(&owner.host)).await?;
+        let orders = client.open_counter("orders").await?;
+        let before = orders.load().await?;
+        // No timer gets to notice, so both are posted as if all were well.
+        world.network.suspend(VALIDITY);
+        let priors = futures::future::try_join(orders.fetch_add(1), orders.fetch_add(2)).await?;
+        assert!([(before, before + 1), (before + 2, before)].contains(&priors));
+        assert_eq!(orders.load().await?, before + 3);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_handle_does_not_follow_it_back_into_a_backup() {
     simulate([0], async |world| {
         let (storage, life, client) = first_life(&world.network).await?;
