@@ -120,7 +120,7 @@ impl Load {
                 left => left.min(PROGRESS_INTERVAL),
             };
             match timeout(wait, running.join_next()).await {
-                Ok(Some(Ok(result))) => finished.push(result?),
+                Ok(Some(Ok(result))) => finished.push(*result.map_err(|error| *error)?),
                 Ok(Some(Err(error))) => resume_unwind(error.into_panic()),
                 Ok(None) => break,
                 Err(_) => progress(self.progress(&shared, start)),
@@ -139,13 +139,14 @@ impl Load {
         })
     }
 
+    /// Its output is boxed, because Tokio copies that in each poll, pending or not.
     async fn work<O: Operation>(
         self,
         mut operation: O,
         index: usize,
         share: u64,
         shared: Arc<Shared>,
-    ) -> Result<(usize, O), Error> {
+    ) -> Result<Box<(usize, O)>, Box<Error>> {
         let counter = &shared.done[index].0;
         let mut samples = Vec::new();
         for done in 0..share {
@@ -163,7 +164,7 @@ impl Load {
             }
         }
         shared.record(&mut samples);
-        Ok((index, operation))
+        Ok(Box::new((index, operation)))
     }
 
     fn progress(self, shared: &Shared, start: Instant) -> Progress {

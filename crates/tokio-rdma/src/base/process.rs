@@ -116,9 +116,8 @@ impl Process {
     /// Tells its clock from others. The system's is 0.
     #[inline]
     fn clock(&self) -> usize {
-        self.simulation
-            .as_ref()
-            .map_or(0, |_| ptr::from_ref(self).addr())
+        let simulation = self.simulation.as_deref();
+        simulation.map_or(0, |it| ptr::from_ref(it).addr())
     }
 
     /// The time since 1970. It can jump, and hosts differ in it.
