@@ -141,6 +141,7 @@ impl Caller {
         }
     }
 
+    /// For a pipeline, which never goes to the usher.
     pub(super) fn of_pipeline(self) -> Self {
         Self {
             is_pipeline: true,

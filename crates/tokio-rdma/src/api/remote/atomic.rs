@@ -164,23 +164,6 @@ impl RemoteAtomicU64 {
         }
     }
 
-    #[inline]
-    pub(super) fn add(&self, addend: u64) -> Opcode {
-        Opcode::FetchAdd {
-            remote: self.remote,
-            addend,
-        }
-    }
-
-    #[inline]
-    pub(super) fn exchange(&self, expected: u64, new: u64) -> Opcode {
-        Opcode::CompareSwap {
-            remote: self.remote,
-            expected,
-            new,
-        }
-    }
-
     #[inline(always)]
     pub(crate) fn run(&self, request: impl Request) -> impl Future<Output = Result<u64>> + Send {
         AtomicFuture {

@@ -4,9 +4,8 @@ use std::{fmt, mem};
 
 use tokio_rdma_device::{Opcode, SendFlags};
 
-use super::atomic::exchanged;
 use super::fences::Fences;
-use super::{Keeper, Output, Outputs, RemoteAtomicU64, RemoteRegion};
+use super::{Keeper, Output, Outputs, RemoteAtomicU64, RemoteRegion, exchanged, request};
 use crate::api::connection::{Connection, Failure, Source, Step};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::verb::Verb;
@@ -132,7 +131,7 @@ impl<'a> Batch<'a> {
 
     /// Adds a [`RemoteAtomicU64::fetch_add`]. It is never combined with other adds.
     pub fn fetch_add(self, word: &RemoteAtomicU64, value: u64) -> Self {
-        self.push_atomic(word, word.add(value))
+        self.push_atomic(word, word.opcode(request::fetch_add(value)))
     }
 
     /// Adds a [`RemoteAtomicU64::fetch_sub`].
@@ -147,7 +146,7 @@ impl<'a> Batch<'a> {
 
     /// Adds a [`RemoteAtomicU64::compare_exchange`]. Later operations run whether or not it matches.
     pub fn compare_exchange(self, word: &RemoteAtomicU64, current: u64, new: u64) -> Self {
-        self.push_atomic(word, word.exchange(current, new))
+        self.push_atomic(word, word.opcode(request::compare_exchange(current, new)))
     }
 
     /// Adds a [`RemoteRegion::read`].

@@ -7,8 +7,7 @@ use futures::future::{OptionFuture, join3};
 use futures::{StreamExt, stream};
 use tokio_rdma_device::{Opcode, Remote, SendFlags};
 
-use super::atomic::exchanged;
-use super::{Output, RemoteAtomicU64, RemoteRegion};
+use super::{Output, RemoteAtomicU64, RemoteRegion, exchanged, request};
 use crate::api::connection::{Connection, Failure, Route, Source, Step};
 use crate::api::relay::Path;
 use crate::api::shared_region::SharedRegion;
@@ -81,7 +80,7 @@ impl<'a> Pipeline<'a> {
     /// Adds a [`RemoteAtomicU64::fetch_add`].
     #[inline]
     pub fn fetch_add(&mut self, word: &'a RemoteAtomicU64, value: u64) -> &mut Self {
-        self.push_atomic(word, || word.add(value))
+        self.push_atomic(word, || word.opcode(request::fetch_add(value)))
     }
 
     /// Adds a [`RemoteAtomicU64::fetch_sub`].
@@ -104,7 +103,9 @@ impl<'a> Pipeline<'a> {
         current: u64,
         new: u64,
     ) -> &mut Self {
-        self.push_atomic(word, || word.exchange(current, new))
+        self.push_atomic(word, || {
+            word.opcode(request::compare_exchange(current, new))
+        })
     }
 
     /// Adds a [`RemoteRegion::read`].

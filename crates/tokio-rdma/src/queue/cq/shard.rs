@@ -194,6 +194,7 @@ impl Shard {
         }
     }
 
+    /// That of `worker`, which is spawned on first use. There is none unless callers poll for themselves.
     pub(in crate::queue) fn usher(&self, worker: usize) -> Option<&Usher> {
         let metrics = self.executor.metrics.as_ref()?;
         Some(self.ushers.get(worker)?.get_or_init(|| {

@@ -66,6 +66,7 @@ struct Setup {
     engine: Engine,
     /// Whether workers have lanes and drivers of their own.
     is_parallel: bool,
+    lanes: usize,
     /// The tasks after this many get no thread, of which loom has few.
     running_tasks: usize,
 }
@@ -73,6 +74,7 @@ struct Setup {
 const PLAIN: Setup = Setup {
     engine: Engine::Simulated,
     is_parallel: false,
+    lanes: 2,
     running_tasks: usize::MAX,
 };
 const LANES: Setup = Setup {
@@ -104,7 +106,7 @@ impl Rig {
             spawn: Box::new(run),
             metrics: None,
             is_parallel: setup.is_parallel,
-            lanes: 2,
+            lanes: setup.lanes,
             is_crowded: false,
         };
         let card = Arc::new(card);
@@ -441,6 +443,26 @@ fn a_caller_that_polls_for_itself_gets_its_result_whoever_sees_it_first() {
         assert_eq!(block_on(add(&rig.queue, 1)), Ok(0));
         rig.dismiss();
         card.join().unwrap();
+    });
+}
+
+#[test]
+fn adds_that_overlap_on_a_card_are_applied_or_refused_whenever_the_queue_closes() {
+    check(|| {
+        let rig = Rig::with(CALLERS_HELP, Card::prompt(), 2);
+        THREAD.with(|thread| thread.streak_to_go.set(u8::MAX));
+        let closing = rig.on_queue(|queue| queue.close());
+        let results = block_on(join(add(&rig.queue, 1), add(&rig.queue, 2)));
+        closing.join().unwrap();
+        let word = rig.card.state().word;
+        let refused = Err(Outcome::NotApplied);
+        let possible = [
+            ((Ok(0), Ok(1)), 3),
+            ((Ok(0), refused), 1),
+            ((refused, refused), 0),
+        ];
+        assert!(possible.contains(&(results, word)), "{results:?} {word}");
+        rig.dismiss();
     });
 }
 

@@ -70,3 +70,21 @@ fn a_sibling_that_fails_stops_all_others_before_its_own_operations_end() {
         first.end();
     });
 }
+
+#[test]
+fn a_sibling_with_fewer_lanes_takes_the_adds_of_any_worker() {
+    check_with(0, || {
+        let setup = Setup {
+            running_tasks: 1,
+            ..LANES
+        };
+        let first = Rig::with(setup, Card::prompt(), 2);
+        let sibling = Rig::with(Setup { lanes: 1, ..setup }, Card::prompt(), 2);
+        first.queue.add_sibling(1, &sibling.queue);
+        work_as(1);
+        assert!(add(&first.queue, 1).now_or_never().is_none());
+        assert_eq!(sibling.card.state().word, 1);
+        sibling.dismiss();
+        first.end();
+    });
+}

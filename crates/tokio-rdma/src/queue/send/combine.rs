@@ -48,7 +48,7 @@ impl Combiner {
     /// request of its own, since the filter has its word already.
     #[inline(always)]
     pub(super) fn note(&mut self, opcode: Opcode) -> bool {
-        let Opcode::FetchAdd { remote: word, .. } = opcode else {
+        let (Opcode::FetchAdd { remote: word, .. }, true) = (opcode, self.is_on) else {
             return false;
         };
         // Up to 64 words get a bit each, whether they are neighbours or a cache line apart.
@@ -57,8 +57,8 @@ impl Combiner {
             self.words |= bit;
             return false;
         }
-        self.may_repeat = self.is_on;
-        self.is_on
+        self.may_repeat = true;
+        true
     }
 
     /// False if no two adds in the line have one word, which spares a chain the table.

@@ -9,6 +9,8 @@
 //! operation. Tokio then polls for I/O as it does between any busy tasks. Nothing but speed depends on
 //! how Tokio schedules.
 
+mod backoff;
+
 use std::future::poll_fn;
 use std::hint;
 use std::sync::Arc;
@@ -20,16 +22,12 @@ use tokio::runtime::RuntimeMetrics;
 use tokio::sync::mpsc;
 use tokio::task::coop;
 
+pub(super) use self::backoff::Backoff;
 use super::self_poll::thread_number;
 use crate::base::panic::catch_panic;
 
 /// More than the budget that Tokio gives a task.
 const BUDGET: usize = 256;
-/// A yield that takes longer has let another task run, or has crossed to another thread.
-const PROMPT: Duration = Duration::from_micros(4);
-/// After this many prompt yields in a row, a slow one counts as chance. Tokio resumes a task that is in
-/// its own yield after 61 others, so such a neighbour shows sooner, unless it is too quick to be noticed.
-const STREAK: u8 = 128;
 
 /// About how long an idle worker takes to wake up.
 const HOLD: Duration = Duration::from_micros(25);
@@ -163,62 +161,10 @@ fn hold_worker() {
     }
 }
 
-/// Whether a thread's callers should use an usher. It serves only a caller that has a worker to itself,
-/// because Tokio's own yield resumes other tasks sooner.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Backoff {
-    /// How many of Tokio's yields are still to come first, and how many the last slow yield called for.
-    to_go: u8,
-    length: u8,
-    prompt_in_a_row: u8,
-}
-
-impl Backoff {
-    pub(super) const NONE: Self = Self {
-        to_go: 0,
-        length: 0,
-        prompt_in_a_row: 0,
-    };
-
-    pub(super) fn is_over(self) -> bool {
-        self.to_go == 0
-    }
-
-    /// Whether slow yields have come close together, and no yield of Tokio's has followed yet.
-    pub(super) fn has_found_neighbour(self) -> bool {
-        self.length > 1 && self.to_go == self.length
-    }
-
-    pub(super) fn after_plain_yield(self) -> Self {
-        Self {
-            to_go: self.to_go.saturating_sub(1),
-            ..self
-        }
-    }
-
-    pub(super) fn after_ushered_yield(self, took: Duration) -> Self {
-        if took <= PROMPT {
-            return Self {
-                prompt_in_a_row: self.prompt_in_a_row.saturating_add(1),
-                ..self
-            };
-        }
-        let length = match self.prompt_in_a_row {
-            STREAK.. => 1,
-            _ => self.length.saturating_mul(2).max(1),
-        };
-        Self {
-            to_go: length,
-            length,
-            prompt_in_a_row: 0,
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use std::task::Wake;
-    use std::{iter, thread};
+    use std::thread;
 
     use futures::FutureExt;
     use tokio::runtime::Builder;
@@ -285,25 +231,5 @@ mod tests {
             .map(|it| runtime.metrics().worker_park_count(it))
             .sum();
         assert!(parks < 200, "the workers went to sleep {parks} times");
-    }
-
-    #[test]
-    fn a_neighbour_makes_the_backoff_grow_and_an_interrupt_does_not() {
-        let lengths = |prompt_between| {
-            let mut backoff = Backoff::NONE;
-            [(); 10].map(|()| {
-                let yields = iter::repeat_n(PROMPT, prompt_between).chain([2 * PROMPT]);
-                backoff = yields.fold(backoff, Backoff::after_ushered_yield);
-                let (has_found_neighbour, mut length) = (backoff.has_found_neighbour(), 0);
-                while !backoff.is_over() {
-                    (backoff, length) = (backoff.after_plain_yield(), length + 1);
-                    assert!(!backoff.has_found_neighbour());
-                }
-                assert_eq!(has_found_neighbour, length > 1);
-                length
-            })
-        };
-        assert_eq!(lengths(60), [1, 2, 4, 8, 16, 32, 64, 128, 255, 255]);
-        assert_eq!(lengths(600), [1; 10]);
     }
 }
