@@ -64,9 +64,9 @@ impl Queue {
     ) {
         let combined_before = state.stats.combined;
         let end = state.post(&mut lane.lane);
-        // Each add that was combined has a task too. Once there are four, the first add after a reply
-        // waits for the others, and does not leave alone.
-        let window = lane.lane.window() + (state.stats.combined - combined_before) as u32;
+        // Adds that were combined count double, so that three or more on one word go on waiting for each other.
+        let combined = (state.stats.combined - combined_before) as u32;
+        let window = lane.lane.window() + 2 * combined;
         lane.chain_length = 0;
         let (last_poster, posts) = &mut state.posts_in_a_row;
         *posts = posts.saturating_add(1);

@@ -229,7 +229,7 @@ impl RemoteAtomicU64 {
         Ok(prior)
     }
 
-    async fn update(
+    pub(crate) async fn update(
         &self,
         name: &'static str,
         mut closure: impl FnMut(u64) -> Option<u64>,

@@ -30,6 +30,9 @@ pub(in crate::queue) const TICK: Duration = Duration::from_millis(1);
 /// Once callers have polled for this many operations themselves, the main driver takes a nap and
 /// leaves the queue unarmed, as each of their completions would interrupt it for nothing.
 const SELF_POLLS_FOR_A_NAP: u32 = 32;
+/// For this many turns after it has [followed](Driver::follows) tasks, a driver does not spin. Those
+/// tasks may have *relayed* their results to others, through a channel or a `JoinHandle`.
+const RELAYS: u8 = 2;
 
 /// What one turn found.
 #[derive(Clone, Copy, Debug)]
@@ -87,6 +90,7 @@ impl Driver {
         if self.worker.is_some() {
             self.wake_as_worker(false);
         }
+        let mut relays_left = 0_u8;
         loop {
             let turn = self.turn();
             let status = turn.status;
@@ -101,10 +105,22 @@ impl Driver {
                 Expecting::Messages => !status.worker_is_polling && !self.may_nap(status),
                 Expecting::Replies => true,
             };
+            let may_have_relayed = relays_left > 0;
+            relays_left = if turn.follows {
+                RELAYS
+            } else {
+                relays_left.saturating_sub(1)
+            };
             if turn.is_unfinished || turn.follows {
                 step_aside(turn.follows).await;
             } else if should_poll && spin.goes_on() {
-                if turn.has_completed || !spin.stays_on_cpu() {
+                let is_reply_due = status.expecting == Expecting::Replies;
+                if turn.has_completed || (may_have_relayed && !is_reply_due) {
+                    relays_left = 0;
+                    yield_now().await;
+                } else if may_have_relayed && !self.shard.is_parallel() {
+                    step_aside(true).await;
+                } else if !spin.stays_on_cpu() {
                     yield_now().await;
                 }
             } else if turn.was_contended && !status.worker_is_polling {

@@ -95,8 +95,12 @@ impl SwapTask {
         loop {
             let (step, submitted) = self.next_step();
             if let Some((request, mut caller)) = submitted {
+                if is_parallel {
+                    caller = caller.without_yields();
+                }
                 let (queue, cell) = (&self.queue, self.queue.lanes.get(request.lane));
                 drop(poll_fn(|cx| queue.poll_finished(cell, request.slot, &mut caller, cx)).await);
+                caller.end();
                 self.conclude(step);
             }
             if step == TaskStep::End {
@@ -151,7 +155,7 @@ impl SwapTask {
         entry.request = Some(request);
         queue.post(cell, lane, PolledBy::Caller);
         let caller = Caller::begin(queue.lanes.callers_help);
-        (step, Some((request, caller.without_yields())))
+        (step, Some((request, caller)))
     }
 
     /// Claims the result of the step's atomic, and tells the members.

@@ -166,7 +166,7 @@ impl Counter {
         &self,
         mut update: impl FnMut(u64) -> Option<u64>,
     ) -> Result<Result<u64, u64>> {
-        forward!(self.try_update(&mut update))
+        forward!(self.update("try_update", &mut update))
     }
 
     /// [`try_update`](Self::try_update) by its older name in `std`. See [cancel safety](Self#cancel-safety).
@@ -174,7 +174,7 @@ impl Counter {
         &self,
         mut update: impl FnMut(u64) -> Option<u64>,
     ) -> Result<Result<u64, u64>> {
-        forward!(self.fetch_update(&mut update))
+        forward!(self.update("fetch_update", &mut update))
     }
 
     /// Stores `value`, and returns the prior value. See [cancel safety](Self#cancel-safety).
