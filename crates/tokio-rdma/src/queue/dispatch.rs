@@ -1,8 +1,9 @@
 //! When a lane is posted, and by whom.
 
-use std::mem;
+use tokio::task;
 
 use super::cq::inbox::Job;
+use super::cq::shard::Poller;
 use super::lanes::{CHAIN_LENGTH, LaneCell, LaneGuard, LaneState};
 use super::pair::{Phase, State};
 use super::send::{BatchRole, ChainEnd, LaneId, SendQueue, SlotId};
@@ -36,12 +37,39 @@ impl Queue {
         if !lane.lane.may_post() {
             self.schedule(&mut lane);
         } else if lane.lane.has_nothing_to_wait_for() || id == LaneId::URGENT {
+            self.note_poster(&mut lane);
             self.post(cell, lane, PolledBy::Driver);
+        } else if is_long && self.note_poster(&mut lane) {
+            self.post_for_one_task(lane);
         } else if is_long && let Some(state) = self.try_lock() {
             self.post_locked(state, lane, PolledBy::Driver);
         } else {
             self.schedule(&mut lane);
         }
+    }
+
+    /// Whether this task has also made the lane's last two chains. That matters only among several workers.
+    #[inline(always)]
+    fn note_poster(&self, lane: &mut LaneState) -> bool {
+        self.shard.is_parallel() && lane.posting_task.note(task::try_id()) >= 2
+    }
+
+    /// Posts for a task that keeps many operations pending. Each time that the driver wakes it, another
+    /// worker may take one of the two over, and then they fight over the lane. So it needs few wake-ups.
+    #[inline(never)]
+    fn post_for_one_task(&self, mut lane: LaneGuard<'_>) {
+        if lane.chain_target == 1 {
+            // This is the start of a burst, as from `join_all`, and its results should come together.
+            lane.chain_target = CHAIN_LENGTH;
+            return self.schedule(&mut lane);
+        }
+        let Some(state) = self.try_lock() else {
+            return self.schedule(&mut lane);
+        };
+        let poller = Poller::For(lane.lane.id().worker());
+        self.post_locked(state, lane, PolledBy::Driver);
+        // The chain before this one has probably ended, and with its results the task need not wait.
+        Deferred::around(|deferred| self.shard.try_poll(poller, deferred));
     }
 
     /// Posts as much of the lane's line as fits.
@@ -68,15 +96,13 @@ impl Queue {
         let combined = (state.stats.combined - combined_before) as u32;
         let window = lane.lane.window() + 2 * combined;
         lane.chain_length = 0;
-        let (last_poster, posts) = &mut state.posts_in_a_row;
-        *posts = posts.saturating_add(1);
-        if mem::replace(last_poster, lane.lane.id()) != lane.lane.id() {
-            *posts = 0;
+        let repeats = state.posting_lane.note(lane.lane.id());
+        if repeats == 0 {
             Self::note_takeover(&mut state, &mut lane);
         }
         // With two chains in turn, the card works on one while the CPU builds the other. Workers that
         // take turns overlap anyway, and each such post fetches the queue pair from another CPU.
-        lane.chain_target = match self.shard.is_parallel() && state.posts_in_a_row.1 < UNRIVALLED {
+        lane.chain_target = match self.shard.is_parallel() && repeats < UNRIVALLED {
             true => CHAIN_LENGTH,
             false => (window / 2).clamp(1, CHAIN_LENGTH),
         };

@@ -10,6 +10,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Waker;
 
+use tokio::task;
 use tokio_rdma_device::Opcode;
 
 use super::cq::shard::Shard;
@@ -18,6 +19,7 @@ use super::pair::Phase;
 use super::self_poll::thread_number;
 use super::send::{BatchRole, Lane, LaneId, SlotId};
 use super::siblings::Takeovers;
+use super::streak::Streak;
 use super::{Operation, Queue};
 use crate::base::polled_mutex::{Mutex, MutexGuard, Padded};
 use crate::base::processor::processor_number;
@@ -47,7 +49,9 @@ pub(super) struct LaneState {
     pub(super) chain_length: u32,
     /// The caller that brings `chain_length` to this posts, without waiting for a reply or a wave.
     pub(super) chain_target: u32,
-    /// It has had one since its last takeover. A sibling would take no others.
+    /// The caller that was last due to post it. One in `block_on` has no id.
+    pub(super) posting_task: Streak<Option<task::Id>>,
+    /// It has had a single atomic since its last takeover. A sibling would take no others.
     pub(super) has_single_atomics: bool,
     pub(super) takeovers: Takeovers,
     pub(super) operations: u64,
@@ -64,6 +68,7 @@ impl LaneCell {
             has_job: false,
             chain_length: 0,
             chain_target: CHAIN_LENGTH,
+            posting_task: Streak::new(None),
             has_single_atomics: false,
             takeovers: Takeovers::default(),
             operations: 0,

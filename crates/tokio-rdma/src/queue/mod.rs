@@ -42,6 +42,7 @@ mod self_poll;
 mod send;
 mod siblings;
 mod spare_wakers;
+mod streak;
 pub(crate) mod stream;
 mod submit;
 mod update;

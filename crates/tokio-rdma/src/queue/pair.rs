@@ -19,6 +19,7 @@ use super::memory_line::MemoryLineSignal;
 use super::recv::{ReceiveQueue, SharedPool, Supply};
 use super::send::{Cells, ChainEnd, Lane, LaneId, SendLimits, SendQueue};
 use super::siblings::{Role, Siblings};
+use super::streak::Streak;
 use super::stream::Stream;
 use super::update::Updates;
 use crate::base::error::{Error, ErrorKind, explain};
@@ -113,8 +114,7 @@ pub(super) struct State {
     pub(super) role: Role,
     /// The sequence number before which a dropped operation is in flight, if siblings need to know.
     pub(super) dropped_until: Option<u64>,
-    /// The lane that posted last, and how often it has since another did.
-    pub(super) posts_in_a_row: (LaneId, u8),
+    pub(super) posting_lane: Streak<LaneId>,
     cause: Option<Error>,
     /// A request has failed, so no later completion vouches for those before it.
     pub(super) has_failed_send: bool,
@@ -142,7 +142,7 @@ impl Queue {
             pair: Some(parts.pair),
             role: Role::Only,
             dropped_until: None,
-            posts_in_a_row: (LaneId::SHARED, 0),
+            posting_lane: Streak::new(LaneId::SHARED),
             cause: None,
             has_failed_send: false,
             published_phase: Phase::Open,
