@@ -21,6 +21,10 @@ use crate::queue::self_poll::Caller;
 use crate::queue::send::{LaneId, SlotId, WORK_LIMIT};
 use crate::queue::{Deferred, Queue};
 
+/// On one thread, the task leaves polling to the driver after a group of this size. Tokio then polls for
+/// I/O while the swap is on its way, and not between two members.
+const LARGE_GROUP: usize = 16;
+
 /// The slot of the task's atomic. It is claimed only under the table's lock, so under that lock a
 /// member can withdraw it.
 #[derive(Clone, Copy, Debug)]
@@ -50,6 +54,8 @@ pub(super) struct SwapTask {
     /// The last swap lost its place in line because a member was dropped. The next one passes the
     /// line, or callers that keep giving up would starve those that wait.
     was_withdrawn: bool,
+    /// How many members the last result has woken.
+    last_woken: usize,
 }
 
 impl SwapTask {
@@ -80,6 +86,7 @@ impl SwapTask {
             backoff: Backoff::new(seed.wrapping_add(table.tasks)),
             deferred: Deferred::default(),
             was_withdrawn: false,
+            last_woken: 0,
         })
     }
 
@@ -102,6 +109,7 @@ impl SwapTask {
                 drop(poll_fn(|cx| queue.poll_finished(cell, request.slot, &mut caller, cx)).await);
                 caller.end();
                 self.conclude(step);
+                self.last_woken = self.deferred.wake_count();
             }
             if step == TaskStep::End {
                 // The word may have a new task by now, so this one must not await any more.
@@ -154,7 +162,8 @@ impl SwapTask {
         };
         entry.request = Some(request);
         queue.post(cell, lane, PolledBy::Caller);
-        let caller = Caller::begin(queue.lanes.callers_help);
+        let is_small = queue.shard.is_parallel() || self.last_woken < LARGE_GROUP;
+        let caller = Caller::begin(queue.lanes.callers_help && is_small);
         (step, Some((request, caller)))
     }
 
