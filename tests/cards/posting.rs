@@ -1,6 +1,12 @@
 //! When callers post on a card.
 
+use std::future::poll_fn;
+use std::pin::pin;
+
 use futures::future::try_join_all;
+use futures::{StreamExt, TryStreamExt, stream};
+use test_support::assert_each_once;
+use tokio::runtime::Builder;
 use tokio::task::spawn_blocking;
 use tokio_rdma::{Access, Options, Result, Stats};
 
@@ -44,5 +50,42 @@ fn a_few_tasks_post_in_halves_unless_their_adds_can_be_combined() {
         spawn_blocking(|| current_thread().block_on(test))
             .await
             .unwrap()
+    });
+}
+
+#[test]
+fn a_task_that_polls_on_its_way_gets_each_value_once_and_still_yields() {
+    const WORDS: usize = 32;
+    /// Tokio's budget for one poll of a task.
+    const BUDGET: u64 = 128;
+    let test = async {
+        let (client, _server) = pair_with(Options::new(), Access::ATOMIC).await?;
+        let region = client.offered_region()?;
+        let words = (0..WORDS).map(|index| region.atomic_u64(index * 64));
+        let words: &[_] = &words.collect::<Result<Vec<_>>>()?;
+        let adds = stream::iter(0..WORDS * ADDS as usize)
+            .map(|at| async move { Ok((at % WORDS, words[at % WORDS].fetch_add(1).await?)) })
+            .buffer_unordered(WORDS);
+        let mut adds = pin!(adds.try_collect());
+        let priors: Result<Vec<_>> = poll_fn(|cx| {
+            let before = client.stats().operations;
+            let polled = adds.as_mut().poll(cx);
+            assert!(client.stats().operations - before <= BUDGET + WORDS as u64);
+            polled
+        })
+        .await;
+        let priors = priors?;
+        for word in 0..WORDS {
+            let own = priors.iter().filter(|it| it.0 == word).map(|it| it.1);
+            assert_each_once(own.collect(), 0..ADDS);
+        }
+        Ok(())
+    };
+    on_cards(&[CONNECTX], async {
+        let mut workers = Builder::new_multi_thread();
+        let workers = workers.worker_threads(2).enable_all().build().unwrap();
+        let result = workers.spawn(test).await.unwrap();
+        workers.shutdown_background();
+        result
     });
 }

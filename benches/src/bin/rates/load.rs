@@ -9,6 +9,8 @@ use std::{hint, mem, thread};
 
 use anyhow::{Result, ensure};
 use benches::curve::{STRIDE, WORDS};
+use futures::future::try_join_all;
+use futures::{StreamExt, TryStreamExt, stream};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::oneshot;
 use tokio_rdma::names::{Client, Counter, Directory, Table};
@@ -21,6 +23,7 @@ use tokio_rdma::{
 use tokio_rdma_load::{Error, Load, Operation, Priors, Scheduler};
 
 const PIPELINE: usize = 1024;
+const JOINED: usize = 8;
 /// What the READs get.
 const VALUE: [u8; 256] = [7; 256];
 
@@ -31,6 +34,10 @@ pub enum Work {
     AddBesideOther,
     AddToOwnWord,
     SpinAndAdd,
+    /// Each add has a task of its own, which the caller joins.
+    SpawnAndAdd,
+    JoinAll,
+    Unordered,
     Pipeline,
     Counter,
     Strict,
@@ -116,6 +123,13 @@ async fn measure(work: Work, tasks: usize, time: Duration) -> Result<Sample> {
             spin(Duration::from_micros(1));
             priors.note(word.fetch_add(1).await?)
         }),
+        Work::SpawnAndAdd => repeat!(time, priors, for word in one_word => RemoteAtomicU64 {
+            let word = word.clone();
+            let add = tokio::spawn(async move { word.fetch_add(1).await });
+            priors.note(add.await.expect("it neither panics nor is aborted")?)
+        }),
+        Work::JoinAll => (tokio::spawn(joins(words, time)).await??, Vec::new()),
+        Work::Unordered => (tokio::spawn(unordered(words, time)).await??, Vec::new()),
         Work::Pipeline => (tokio::spawn(pipelines(words, time)).await??, Vec::new()),
         Work::Counter => repeat!(time, priors, for counter in repeat_n(counter, tasks) => Counter {
             priors.note(counter.fetch_add(1).await?)
@@ -221,6 +235,32 @@ async fn pipelines(words: Vec<RemoteAtomicU64>, time: Duration) -> Result<f64> {
         }
     }
     Ok(adds as f64 / start.elapsed().as_secs_f64())
+}
+
+async fn joins(words: Vec<RemoteAtomicU64>, time: Duration) -> Result<f64> {
+    let (start, mut rounds) = (Instant::now(), 0);
+    while start.elapsed() < time {
+        let priors = try_join_all(words[..JOINED].iter().map(|word| word.fetch_add(1))).await?;
+        check(priors == [rounds; JOINED])?;
+        rounds += 1;
+    }
+    Ok((rounds * JOINED as u64) as f64 / start.elapsed().as_secs_f64())
+}
+
+async fn unordered(words: Vec<RemoteAtomicU64>, time: Duration) -> Result<f64> {
+    let (start, words) = (Instant::now(), &words);
+    let rounds = (0..).take_while(|_: &u64| start.elapsed() < time);
+    let mut adds = stream::iter(rounds.flat_map(|_| 0..WORDS))
+        .map(|at| words[at].fetch_add(1))
+        .buffer_unordered(WORDS);
+    // How many words have given each value.
+    let mut seen = Vec::new();
+    while let Some(prior) = adds.try_next().await? {
+        seen.resize(seen.len().max(prior as usize + 1), 0);
+        seen[prior as usize] += 1;
+    }
+    check(seen.iter().all(|&count| count == WORDS))?;
+    Ok((seen.len() * WORDS) as f64 / start.elapsed().as_secs_f64())
 }
 
 fn check(is_right: bool) -> Result<(), Error> {

@@ -467,6 +467,27 @@ fn adds_that_overlap_on_a_card_are_applied_or_refused_whenever_the_queue_closes(
 }
 
 #[test]
+fn a_task_that_polls_after_its_own_post_loses_no_result_to_its_driver() {
+    check_in_part(|| {
+        let setup = Setup {
+            engine: Engine::Hardware,
+            ..LANES
+        };
+        let rig = Rig::with(setup, Card::prompt(), 2);
+        work_as(0);
+        THREAD.with(|thread| thread.streak_to_go.set(u8::MAX));
+        let second = async {
+            let mut lane = rig.queue.lane_of_thread().lock();
+            (lane.chain_length, lane.chain_target) = (1, 2);
+            drop(lane);
+            add(&rig.queue, 2).await
+        };
+        assert_eq!(block_on(join(add(&rig.queue, 1), second)), (Ok(0), Ok(1)));
+        rig.dismiss();
+    });
+}
+
+#[test]
 fn a_caller_that_is_parked_while_it_polls_for_itself_holds_up_neither_others_nor_a_close() {
     check(|| {
         let rig = Rig::with(CALLERS_HELP, Card::prompt(), 1);
