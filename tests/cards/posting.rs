@@ -70,7 +70,11 @@ fn a_task_that_polls_on_its_way_gets_each_value_once_and_still_yields() {
         let priors: Result<Vec<_>> = poll_fn(|cx| {
             let before = client.stats().operations;
             let polled = adds.as_mut().poll(cx);
-            assert!(client.stats().operations - before <= BUDGET + WORDS as u64);
+            let submitted = client.stats().operations - before;
+            assert!(
+                submitted <= BUDGET + WORDS as u64,
+                "{submitted} in one poll"
+            );
             polled
         })
         .await;

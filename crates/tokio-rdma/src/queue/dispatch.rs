@@ -25,7 +25,7 @@ impl Queue {
     /// Sees to it that what has just joined the line will be posted.
     #[inline(always)]
     pub(super) fn dispatch<'a>(&'a self, cell: &'a LaneCell, lane: LaneGuard<'a>) {
-        let is_long = lane.chain_length >= lane.chain_target && self.lanes.callers_help;
+        let is_long = lane.chain_length >= lane.chain_target;
         if !lane.has_job || is_long || lane.lane.has_nothing_to_wait_for() {
             self.post_or_schedule(cell, lane, is_long);
         }
@@ -66,10 +66,12 @@ impl Queue {
         let Some(state) = self.try_lock() else {
             return self.schedule(&mut lane);
         };
-        let poller = Poller::For(lane.lane.id().worker());
+        let id = lane.lane.id();
         self.post_locked(state, lane, PolledBy::Driver);
+        let (worker, job) = (id.worker(), Job::Lane(self.id, id));
+        self.shard.inbox(worker).caller_does(job);
         // The chain before this one has probably ended, and with its results the task need not wait.
-        Deferred::around(|deferred| self.shard.try_poll(poller, deferred));
+        Deferred::around(|deferred| self.shard.try_poll(Poller::For(worker), deferred));
     }
 
     /// Posts as much of the lane's line as fits.
@@ -103,6 +105,7 @@ impl Queue {
         // With two chains in turn, the card works on one while the CPU builds the other. Workers that
         // take turns overlap anyway, and each such post fetches the queue pair from another CPU.
         lane.chain_target = match self.shard.is_parallel() && repeats < UNRIVALLED {
+            _ if !self.lanes.callers_help => u32::MAX,
             true => CHAIN_LENGTH,
             false => (window / 2).clamp(1, CHAIN_LENGTH),
         };

@@ -48,6 +48,7 @@ pub(super) struct LaneState {
     /// those before it does not count, since it will be combined.
     pub(super) chain_length: u32,
     /// The caller that brings `chain_length` to this posts, without waiting for a reply or a wave.
+    /// Each post sets it, and it is out of reach unless callers help.
     pub(super) chain_target: u32,
     /// The caller that was last due to post it. One in `block_on` has no id.
     pub(super) posting_task: Streak<Option<task::Id>>,
@@ -67,7 +68,7 @@ impl LaneCell {
             is_watched: false,
             has_job: false,
             chain_length: 0,
-            chain_target: CHAIN_LENGTH,
+            chain_target: u32::MAX,
             posting_task: Streak::new(None),
             has_single_atomics: false,
             takeovers: Takeovers::default(),

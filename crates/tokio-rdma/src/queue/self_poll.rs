@@ -205,6 +205,13 @@ impl Caller {
 }
 
 impl Queue {
+    /// Whether results can come while their task runs. One that keeps many operations pending may then
+    /// always find one that has ended, so even the fast paths have to spend Tokio's budget.
+    #[inline(always)]
+    pub(super) fn needs_budget(&self) -> bool {
+        self.shard.is_parallel()
+    }
+
     /// Waits until the operation in `slot` has ended, and gives its lane.
     pub(super) fn poll_finished<'a>(
         &self,
@@ -223,8 +230,10 @@ impl Queue {
             }
             caller.polls_for_itself = false;
         }
+        let budget = ready!(coop::poll_proceed(cx));
         let mut lane = cell.lock();
         if lane.lane.is_finished(slot) {
+            budget.made_progress();
             return Poll::Ready(lane);
         }
         let stale_waker = lane.lane.set_waker(slot, cx.waker());

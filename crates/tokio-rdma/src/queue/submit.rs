@@ -243,7 +243,7 @@ impl<'a> Atomic<'a> {
     /// Any later poll. Like an `async` block, it panics if it is polled after it has ended.
     #[inline(always)]
     pub(crate) fn poll_result(&mut self, cx: &mut Context<'_>) -> Poll<Result<u64, Outcome>> {
-        match self.try_claim() {
+        match self.try_claim(cx) {
             Some(prior) => Poll::Ready(Ok(prior)),
             None => self.poll_slowly(self.cell.expect("it has been submitted"), cx),
         }
@@ -251,8 +251,24 @@ impl<'a> Atomic<'a> {
 
     /// Ends it with its prior value, if it has succeeded and its caller does not poll for itself.
     #[inline(always)]
-    pub(crate) fn try_claim(&mut self) -> Option<u64> {
+    pub(crate) fn try_claim(&mut self, cx: &mut Context<'_>) -> Option<u64> {
         let cell = self.cell.filter(|_| !self.caller.polls_for_itself)?;
+        match self.queue.needs_budget() {
+            true => self.claim_within_budget(cell, cx),
+            false => self.claim(cell),
+        }
+    }
+
+    #[inline(never)]
+    fn claim_within_budget(&mut self, cell: &LaneCell, cx: &mut Context<'_>) -> Option<u64> {
+        let Poll::Ready(budget) = coop::poll_proceed(cx) else {
+            return None;
+        };
+        self.claim(cell).inspect(|_| budget.made_progress())
+    }
+
+    #[inline(always)]
+    fn claim(&mut self, cell: &LaneCell) -> Option<u64> {
         let prior = cell.lock().lane.claim_prior(self.slot)?;
         self.caller.end();
         self.slot = NIL;

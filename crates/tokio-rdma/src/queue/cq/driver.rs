@@ -17,7 +17,7 @@ use tokio_rdma_device::{CompletionQueue, Engine};
 
 use super::inbox::{Expecting, Inbox, Status};
 use super::shard::{Poller, Shard};
-use super::spin::{Spin, step_aside};
+use super::spin::{Spin, stand_back, step_aside};
 use crate::base::error::explain;
 use crate::base::polled_mutex::MutexGuard;
 use crate::base::runtime::Runtime;
@@ -92,6 +92,9 @@ impl Driver {
         }
         let mut relays_left = 0_u8;
         loop {
+            while self.shard.is_parallel() && self.inbox().take_rival() {
+                stand_back().await;
+            }
             let turn = self.turn();
             let status = turn.status;
             if status.has_ended {

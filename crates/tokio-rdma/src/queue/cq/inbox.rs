@@ -8,6 +8,7 @@ use std::task::{Context, Poll, Waker};
 use super::sweeper::Sweeper;
 use super::wr_id::QueueId;
 use crate::queue::Queue;
+use crate::queue::self_poll::thread_number;
 use crate::queue::send::LaneId;
 
 /// Work that a queue needs of a driver.
@@ -44,6 +45,8 @@ pub(in crate::queue) struct Inbox {
     is_active: bool,
     /// The driver has taken a turn since the last sweep.
     has_turned: bool,
+    /// The thread on which a caller has lately posted and polled, and the job that this amounts to.
+    rival: Option<(usize, Job)>,
     /// The shard has failed, so polling is of no more use.
     has_failed: bool,
     /// The shard's last connection has left, so the driver ends.
@@ -103,6 +106,17 @@ impl Inbox {
 
     pub(in crate::queue) fn lane_is_idle(&mut self) {
         self.busy_lanes -= 1;
+    }
+
+    pub(in crate::queue) fn caller_does(&mut self, job: Job) {
+        self.rival = Some((thread_number(), job));
+    }
+
+    /// Whether, since the last call, a caller on another thread has done all that the driver would.
+    pub(super) fn take_rival(&mut self) -> bool {
+        self.rival.take().is_some_and(|(thread, job)| {
+            thread != thread_number() && !self.has_jobs_beside(Some(job))
+        })
     }
 
     /// A queue has posted its first receive, or has none any more.

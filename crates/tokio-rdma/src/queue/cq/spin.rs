@@ -17,6 +17,8 @@ const WINDOW: Duration = Duration::from_micros(200);
 const TASK_SLICE: Duration = Duration::from_micros(4);
 /// How long a card is polled between two yields to the kernel, for a peer on the same CPU.
 const THREAD_SLICE: Duration = Duration::from_micros(50);
+/// How long a driver leaves its lanes to a caller that polls for them: the time of a few chains.
+const RIVALS_SLICE: Duration = Duration::from_micros(8);
 
 #[derive(Debug)]
 pub(super) struct Spin {
@@ -94,6 +96,15 @@ impl Spin {
         self.has_expired = elapsed >= WINDOW;
         elapsed
     }
+}
+
+/// Waits without touching memory that a caller on another processor is working with.
+pub(super) async fn stand_back() {
+    let began = Uptime::now();
+    while Uptime::now() - began < RIVALS_SLICE {
+        hint::spin_loop();
+    }
+    yield_now().await;
 }
 
 /// Lets other tasks run. `yield_now` has Tokio poll for I/O first, which takes as long as a card's

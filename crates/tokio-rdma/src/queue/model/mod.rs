@@ -474,11 +474,12 @@ fn a_task_that_polls_after_its_own_post_loses_no_result_to_its_driver() {
             ..LANES
         };
         let rig = Rig::with(setup, Card::prompt(), 2);
-        work_as(0);
+        // No driver's thread has this number, so the driver takes the task for a rival.
+        work_as(usize::MAX);
         THREAD.with(|thread| thread.streak_to_go.set(u8::MAX));
         let second = async {
             let mut lane = rig.queue.lane_of_thread().lock();
-            (lane.chain_length, lane.chain_target) = (1, 2);
+            (lane.chain_length, lane.chain_target) = (2, 2);
             drop(lane);
             add(&rig.queue, 2).await
         };

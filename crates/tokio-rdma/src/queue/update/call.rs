@@ -4,6 +4,7 @@ use std::mem;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
+use tokio::task::coop;
 use tokio_rdma_device::{Opcode, Remote};
 
 use super::task::SwapTask;
@@ -96,7 +97,12 @@ impl<'a> Update<'a> {
     ) -> Poll<Updated> {
         let (queue, remote, applied) = (self.queue, self.remote, &mut self.applied);
         let input = match &mut self.stage {
-            Stage::Outside => return self.poll_enter(None, closure, cx),
+            Stage::Outside => {
+                if queue.needs_budget() {
+                    ready!(coop::poll_proceed(cx)).made_progress();
+                }
+                return self.poll_enter(None, closure, cx);
+            }
             Stage::Joining { .. } => ready!(self.poll_join(queue.updates.lock(), cx)),
             Stage::Member(seat) => match ready!(poll_verdict(queue, remote, seat, cx)) {
                 Verdict::Ended(result) => return Poll::Ready(result.map(|()| applied.prior())),
