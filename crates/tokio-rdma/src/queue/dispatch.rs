@@ -25,7 +25,7 @@ impl Queue {
     /// Sees to it that what has just joined the line will be posted.
     #[inline(always)]
     pub(super) fn dispatch<'a>(&'a self, cell: &'a LaneCell, lane: LaneGuard<'a>) {
-        let is_long = lane.chain_length >= lane.chain_target;
+        let is_long = lane.chain_length >= lane.chain_target && self.lanes.callers_help;
         if !lane.has_job || is_long || lane.lane.has_nothing_to_wait_for() {
             self.post_or_schedule(cell, lane, is_long);
         }
@@ -40,7 +40,7 @@ impl Queue {
             self.note_poster(&mut lane);
             self.post(cell, lane, PolledBy::Driver);
         } else if is_long && self.note_poster(&mut lane) {
-            self.post_for_one_task(lane);
+            self.post_for_one_task(cell, lane);
         } else if is_long && let Some(state) = self.try_lock() {
             self.post_locked(state, lane, PolledBy::Driver);
         } else {
@@ -57,17 +57,14 @@ impl Queue {
     /// Posts for a task that keeps many operations pending. Each time that the driver wakes it, another
     /// worker may take one of the two over, and then they fight over the lane. So it needs few wake-ups.
     #[inline(never)]
-    fn post_for_one_task(&self, mut lane: LaneGuard<'_>) {
+    fn post_for_one_task<'a>(&'a self, cell: &'a LaneCell, mut lane: LaneGuard<'a>) {
         if lane.chain_target == 1 {
             // This is the start of a burst, as from `join_all`, and its results should come together.
             lane.chain_target = CHAIN_LENGTH;
             return self.schedule(&mut lane);
         }
-        let Some(state) = self.try_lock() else {
-            return self.schedule(&mut lane);
-        };
         let id = lane.lane.id();
-        self.post_locked(state, lane, PolledBy::Driver);
+        self.post(cell, lane, PolledBy::Driver);
         let (worker, job) = (id.worker(), Job::Lane(self.id, id));
         self.shard.inbox(worker).caller_does(job);
         // The chain before this one has probably ended, and with its results the task need not wait.
@@ -105,7 +102,6 @@ impl Queue {
         // With two chains in turn, the card works on one while the CPU builds the other. Workers that
         // take turns overlap anyway, and each such post fetches the queue pair from another CPU.
         lane.chain_target = match self.shard.is_parallel() && repeats < UNRIVALLED {
-            _ if !self.lanes.callers_help => u32::MAX,
             true => CHAIN_LENGTH,
             false => (window / 2).clamp(1, CHAIN_LENGTH),
         };

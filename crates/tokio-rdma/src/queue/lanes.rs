@@ -48,14 +48,13 @@ pub(super) struct LaneState {
     /// those before it does not count, since it will be combined.
     pub(super) chain_length: u32,
     /// The caller that brings `chain_length` to this posts, without waiting for a reply or a wave.
-    /// Each post sets it, and it is out of reach unless callers help.
     pub(super) chain_target: u32,
     /// The caller that was last due to post it. One in `block_on` has no id.
     pub(super) posting_task: Streak<Option<task::Id>>,
-    /// It has had a single atomic since its last takeover. A sibling would take no others.
-    pub(super) has_single_atomics: bool,
     pub(super) takeovers: Takeovers,
-    pub(super) operations: u64,
+    /// A sibling would take these, and no others.
+    pub(super) single_atomics: u64,
+    other_operations: u64,
     operations_at_last_trim: u64,
 }
 
@@ -68,11 +67,11 @@ impl LaneCell {
             is_watched: false,
             has_job: false,
             chain_length: 0,
-            chain_target: u32::MAX,
+            chain_target: CHAIN_LENGTH,
             posting_task: Streak::new(None),
-            has_single_atomics: false,
             takeovers: Takeovers::default(),
-            operations: 0,
+            single_atomics: 0,
+            other_operations: 0,
             operations_at_last_trim: 0,
         })))
     }
@@ -88,8 +87,7 @@ impl LaneState {
     pub(super) fn push_atomic(&mut self, opcode: Opcode, waker: Option<Waker>) -> SlotId {
         let (slot, will_combine) = self.lane.push_atomic(opcode, waker);
         self.chain_length = self.chain_length.wrapping_add(u32::from(!will_combine));
-        self.operations += 1;
-        self.has_single_atomics = true;
+        self.single_atomics += 1;
         slot
     }
 
@@ -103,11 +101,16 @@ impl LaneState {
     #[inline]
     pub(super) fn count_submitted(&mut self, count: u32) {
         self.chain_length = self.chain_length.wrapping_add(count);
-        self.operations += u64::from(count);
+        self.other_operations += u64::from(count);
+    }
+
+    pub(super) fn operations(&self) -> u64 {
+        self.single_atomics + self.other_operations
     }
 
     pub(super) fn trim_if_idle(&mut self) {
-        if mem::replace(&mut self.operations_at_last_trim, self.operations) == self.operations {
+        let operations = self.operations();
+        if mem::replace(&mut self.operations_at_last_trim, operations) == operations {
             self.lane.trim();
         }
     }
@@ -126,6 +129,9 @@ pub(super) struct Lanes {
     is_congested: AtomicBool,
     /// Whether callers post and poll on their way.
     pub(super) callers_help: bool,
+    /// Results can come while their task runs. One that keeps many operations pending may then always
+    /// find one that has ended, so even the fast paths have to spend Tokio's budget.
+    pub(super) need_budget: bool,
     combines: bool,
 }
 
@@ -138,6 +144,7 @@ impl Lanes {
             go_by_processor: shard.is_crowded(),
             is_congested: AtomicBool::new(false),
             callers_help: shard.callers_help(),
+            need_budget: shard.is_parallel(),
             combines,
         }
     }

@@ -331,7 +331,7 @@ impl Queue {
 
     pub(crate) fn stats(&self) -> Stats {
         let mut stats = self.lock().stats.clone();
-        stats.operations = self.lanes.iter().map(|lane| lane.lock().operations).sum();
+        stats.operations = self.lanes.iter().map(|lane| lane.lock().operations()).sum();
         stats
     }
 

@@ -205,13 +205,6 @@ impl Caller {
 }
 
 impl Queue {
-    /// Whether results can come while their task runs. One that keeps many operations pending may then
-    /// always find one that has ended, so even the fast paths have to spend Tokio's budget.
-    #[inline(always)]
-    pub(super) fn needs_budget(&self) -> bool {
-        self.shard.is_parallel()
-    }
-
     /// Waits until the operation in `slot` has ended, and gives its lane.
     pub(super) fn poll_finished<'a>(
         &self,

@@ -56,14 +56,21 @@ pub(super) struct Wishes {
 
 /// How often a lane has posted single atomics right after another lane's post, and since when.
 #[derive(Debug, Default)]
-pub(super) struct Takeovers(Option<(u32, Instant)>);
+pub(super) struct Takeovers {
+    recent: Option<(u32, Instant)>,
+    /// How many single atomics the lane had had at the last one.
+    single_atomics: u64,
+}
 
 impl Takeovers {
-    fn count_is_frequent(&mut self) -> bool {
-        let (count, since) = self.0.get_or_insert_with(|| (0, Instant::now()));
+    fn count_is_frequent(&mut self, single_atomics: u64) -> bool {
+        if mem::replace(&mut self.single_atomics, single_atomics) == single_atomics {
+            return false;
+        }
+        let (count, since) = self.recent.get_or_insert_with(|| (0, Instant::now()));
         *count += 1;
         let is_frequent = *count == TAKEOVERS && since.elapsed() < WINDOW;
-        self.0.take_if(|(count, _)| *count == TAKEOVERS);
+        self.recent.take_if(|(count, _)| *count == TAKEOVERS);
         is_frequent
     }
 }
@@ -133,8 +140,7 @@ impl Queue {
     #[inline(never)]
     pub(super) fn note_takeover(state: &mut State, lane: &mut LaneState) {
         if let (Role::First(wishes), Some(worker)) = (&mut state.role, lane.lane.id().worker())
-            && mem::take(&mut lane.has_single_atomics)
-            && lane.takeovers.count_is_frequent()
+            && lane.takeovers.count_is_frequent(lane.single_atomics)
         {
             wishes.made |= 1 << (worker % MOST_SIBLINGS);
             // This wakes a task of the library's, which is safe under the lock.

@@ -253,7 +253,7 @@ impl<'a> Atomic<'a> {
     #[inline(always)]
     pub(crate) fn try_claim(&mut self, cx: &mut Context<'_>) -> Option<u64> {
         let cell = self.cell.filter(|_| !self.caller.polls_for_itself)?;
-        match self.queue.needs_budget() {
+        match self.queue.lanes.need_budget {
             true => self.claim_within_budget(cell, cx),
             false => self.claim(cell),
         }

@@ -98,7 +98,7 @@ impl<'a> Update<'a> {
         let (queue, remote, applied) = (self.queue, self.remote, &mut self.applied);
         let input = match &mut self.stage {
             Stage::Outside => {
-                if queue.needs_budget() {
+                if queue.lanes.need_budget {
                     ready!(coop::poll_proceed(cx)).made_progress();
                 }
                 return self.poll_enter(None, closure, cx);
