@@ -2,12 +2,15 @@
 
 use std::future::poll_fn;
 use std::pin::pin;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
 use futures::future::try_join_all;
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use test_support::assert_each_once;
 use tokio::runtime::Builder;
-use tokio::task::spawn_blocking;
+use tokio::task::{coop, spawn_blocking};
 use tokio_rdma::{Access, Options, Result, Stats};
 
 use crate::support::*;
@@ -85,11 +88,59 @@ fn a_task_that_polls_on_its_way_gets_each_value_once_and_still_yields() {
         }
         Ok(())
     };
-    on_cards(&[CONNECTX], async {
-        let mut workers = Builder::new_multi_thread();
-        let workers = workers.worker_threads(2).enable_all().build().unwrap();
-        let result = workers.spawn(test).await.unwrap();
-        workers.shutdown_background();
-        result
+    on_two_workers(async { tokio::spawn(test).await.unwrap() });
+}
+
+#[test]
+fn a_long_join_polls_each_add_only_a_few_times() {
+    const JOINED: u64 = 10_000;
+    let test = async {
+        let (client, _server) = pair_with(Options::new(), Access::ATOMIC).await?;
+        let (word, polls) = (client.offered_region()?.atomic_u64(0)?, &AtomicU64::new(0));
+        let adds = (0..JOINED).map(|_| {
+            let mut add = Box::pin(word.fetch_add(1));
+            poll_fn(move |cx| {
+                polls.fetch_add(1, Relaxed);
+                add.as_mut().poll(cx)
+            })
+        });
+        assert_each_once(try_join_all(Vec::from_iter(adds)).await?, 0..JOINED);
+        assert!(polls.load(Relaxed) <= 3 * JOINED, "{polls:?}");
+        Ok(())
+    };
+    on_two_workers(async { tokio::spawn(test).await.unwrap() });
+}
+
+#[test]
+fn operations_end_under_an_executor_that_never_renews_the_budget() {
+    on_two_workers(async {
+        let (client, _server) = pair_with(Options::new(), Access::ATOMIC).await?;
+        let word = client.offered_region()?.atomic_u64(0)?;
+        while coop::has_budget_remaining() {
+            coop::consume_budget().await;
+        }
+        // They overlap, since a caller that polls for itself depends on the budget to end its slice.
+        let mut adds = pin!(try_join_all((0..8).map(|_| word.fetch_add(1))));
+        let began = Instant::now();
+        loop {
+            match adds.as_mut().now_or_never() {
+                Some(priors) => return priors.map(|it| assert_each_once(it, 0..8)),
+                None => assert!(began.elapsed() < PATIENCE, "it hangs"),
+            }
+        }
     });
+}
+
+/// Runs `test` on the fake, in `block_on` of a runtime with two workers.
+fn on_two_workers(test: impl Future<Output = Result<()>> + Send + 'static) {
+    let run = || {
+        let mut workers = Builder::new_multi_thread();
+        workers
+            .worker_threads(2)
+            .enable_all()
+            .build()
+            .unwrap()
+            .block_on(test)
+    };
+    on_cards(&[CONNECTX], async { spawn_blocking(run).await.unwrap() });
 }

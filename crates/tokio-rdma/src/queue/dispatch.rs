@@ -22,7 +22,8 @@ pub(super) enum PolledBy {
 }
 
 impl Queue {
-    /// Sees to it that what has just joined the line will be posted.
+    /// Sees to it that what has just joined the line will be posted. It may poll and wake tasks, so the
+    /// caller must hold no lock but the lane's.
     #[inline(always)]
     pub(super) fn dispatch<'a>(&'a self, cell: &'a LaneCell, lane: LaneGuard<'a>) {
         let is_long = lane.chain_length >= lane.chain_target && self.lanes.callers_help;
@@ -48,27 +49,31 @@ impl Queue {
         }
     }
 
-    /// Whether this task has also made the lane's last two chains. That matters only among several workers.
+    /// Whether this task was also due to post the last two times. That matters only among several workers.
     #[inline(always)]
     fn note_poster(&self, lane: &mut LaneState) -> bool {
         self.shard.is_parallel() && lane.posting_task.note(task::try_id()) >= 2
     }
 
-    /// Posts for a task that keeps many operations pending. Each time that the driver wakes it, another
-    /// worker may take one of the two over, and then they fight over the lane. So it needs few wake-ups.
+    /// Does the driver's work for a task that keeps many operations pending, so that it seldom has to wait.
+    /// At each wake-up another worker may steal the task or the driver, and the two then contend for the lane.
     #[inline(never)]
     fn post_for_one_task<'a>(&'a self, cell: &'a LaneCell, mut lane: LaneGuard<'a>) {
         if lane.chain_target == 1 {
-            // This is the start of a burst, as from `join_all`, and its results should come together.
+            // Little is pending, so a burst begins here, as from `join_all`. The rest leaves in one chain.
             lane.chain_target = CHAIN_LENGTH;
             return self.schedule(&mut lane);
         }
         let id = lane.lane.id();
-        self.post(cell, lane, PolledBy::Driver);
         let (worker, job) = (id.worker(), Job::Lane(self.id, id));
-        self.shard.inbox(worker).caller_does(job);
-        // The chain before this one has probably ended, and with its results the task need not wait.
-        Deferred::around(|deferred| self.shard.try_poll(Poller::For(worker), deferred));
+        Deferred::around(|deferred| {
+            lane.lane.deliver(deferred);
+            self.wake_feeder();
+            self.post(cell, lane, PolledBy::Driver);
+            self.shard.inbox(worker).caller_does(job);
+            // The chain before this one has probably ended.
+            self.shard.try_poll(Poller::For(worker), deferred);
+        });
     }
 
     /// Posts as much of the lane's line as fits.
@@ -91,7 +96,8 @@ impl Queue {
     ) {
         let combined_before = state.stats.combined;
         let end = state.post(&mut lane.lane);
-        // Adds that were combined count double, so that three or more on one word go on waiting for each other.
+        // Adds that were combined count double. Three on one word then give a target of 2, which adds that
+        // combine never reach, so they go on waiting for each other.
         let combined = (state.stats.combined - combined_before) as u32;
         let window = lane.lane.window() + 2 * combined;
         lane.chain_length = 0;

@@ -52,7 +52,7 @@ pub(super) struct LaneState {
     /// The caller that was last due to post it. One in `block_on` has no id.
     pub(super) posting_task: Streak<Option<task::Id>>,
     pub(super) takeovers: Takeovers,
-    /// A sibling would take these, and no others.
+    /// How many single atomics it has taken. Only those can move to a sibling.
     pub(super) single_atomics: u64,
     other_operations: u64,
     operations_at_last_trim: u64,
@@ -129,8 +129,7 @@ pub(super) struct Lanes {
     is_congested: AtomicBool,
     /// Whether callers post and poll on their way.
     pub(super) callers_help: bool,
-    /// Results can come while their task runs. One that keeps many operations pending may then always
-    /// find one that has ended, so even the fast paths have to spend Tokio's budget.
+    /// Whether results spend Tokio's [budget](super::budget).
     pub(super) need_budget: bool,
     combines: bool,
 }

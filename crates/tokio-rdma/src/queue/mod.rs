@@ -27,6 +27,7 @@
 //! Against this order there is only `try_lock`. No code of the user's runs under these locks, except
 //! the `clone` of a waker: waking and dropping go through [`Deferred`].
 
+mod budget;
 mod completions;
 mod cq;
 mod deferred;

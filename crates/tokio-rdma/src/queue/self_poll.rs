@@ -14,6 +14,7 @@ use std::time::Duration;
 
 use tokio::task::{self, coop, yield_now};
 
+use super::budget::Budget;
 use super::cq::shard::Poller;
 use super::lanes::{LaneCell, LaneGuard};
 use super::send::SlotId;
@@ -104,6 +105,7 @@ pub(super) struct Caller {
     /// It keeps the CPU busy between its waits, and so has no time to spare for the usher.
     is_pipeline: bool,
     yielded: Option<Yield>,
+    budget: Budget,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -223,11 +225,14 @@ impl Queue {
             }
             caller.polls_for_itself = false;
         }
-        let budget = ready!(coop::poll_proceed(cx));
         let mut lane = cell.lock();
         if lane.lane.is_finished(slot) {
-            budget.made_progress();
-            return Poll::Ready(lane);
+            if !(self.lanes.need_budget && caller.budget.demands_yield()) {
+                return Poll::Ready(lane);
+            }
+            drop(lane);
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
         }
         let stale_waker = lane.lane.set_waker(slot, cx.waker());
         self.schedule(&mut lane);

@@ -12,7 +12,7 @@ use super::dispatch::PolledBy;
 use super::lanes::{LaneCell, LaneGuard};
 use super::self_poll::Caller;
 use super::send::{BatchRole, NIL, SlotId};
-use super::{Few, Finished, Operation, Queue, spare_wakers};
+use super::{Few, Finished, Operation, Queue, budget, spare_wakers};
 use crate::base::error::Outcome;
 
 /// The slots of an operation or a batch, which are cancelled if this is dropped with any in it.
@@ -243,28 +243,27 @@ impl<'a> Atomic<'a> {
     /// Any later poll. Like an `async` block, it panics if it is polled after it has ended.
     #[inline(always)]
     pub(crate) fn poll_result(&mut self, cx: &mut Context<'_>) -> Poll<Result<u64, Outcome>> {
-        match self.try_claim(cx) {
+        match self.try_claim() {
             Some(prior) => Poll::Ready(Ok(prior)),
             None => self.poll_slowly(self.cell.expect("it has been submitted"), cx),
         }
     }
 
-    /// Ends it with its prior value, if it has succeeded and its caller does not poll for itself.
+    /// Ends it with its prior value, if it has succeeded, and its caller neither polls for itself nor
+    /// has run out of budget.
     #[inline(always)]
-    pub(crate) fn try_claim(&mut self, cx: &mut Context<'_>) -> Option<u64> {
+    pub(crate) fn try_claim(&mut self) -> Option<u64> {
         let cell = self.cell.filter(|_| !self.caller.polls_for_itself)?;
         match self.queue.lanes.need_budget {
-            true => self.claim_within_budget(cell, cx),
+            true => self.claim_within_budget(cell),
             false => self.claim(cell),
         }
     }
 
     #[inline(never)]
-    fn claim_within_budget(&mut self, cell: &LaneCell, cx: &mut Context<'_>) -> Option<u64> {
-        let Poll::Ready(budget) = coop::poll_proceed(cx) else {
-            return None;
-        };
-        self.claim(cell).inspect(|_| budget.made_progress())
+    fn claim_within_budget(&mut self, cell: &LaneCell) -> Option<u64> {
+        let unit = budget::take_unit()?;
+        self.claim(cell).inspect(|_| unit.made_progress())
     }
 
     #[inline(always)]

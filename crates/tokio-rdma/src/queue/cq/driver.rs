@@ -30,8 +30,9 @@ pub(in crate::queue) const TICK: Duration = Duration::from_millis(1);
 /// Once callers have polled for this many operations themselves, the main driver takes a nap and
 /// leaves the queue unarmed, as each of their completions would interrupt it for nothing.
 const SELF_POLLS_FOR_A_NAP: u32 = 32;
-/// For this many turns after it has [followed](Driver::follows) tasks, a driver does not spin. Those
-/// tasks may have *relayed* their results to others, through a channel or a `JoinHandle`.
+/// Tasks that a driver has [followed](Driver::follows) may have *relayed* their results, through a channel
+/// or a `JoinHandle`, to tasks that are queued behind the driver. So for this many turns it does not spin,
+/// unless a reply is due and there are other workers to take those tasks.
 const RELAYS: u8 = 2;
 
 /// What one turn found.
@@ -94,6 +95,7 @@ impl Driver {
         loop {
             while self.shard.is_parallel() && self.inbox().take_rival() {
                 stand_back().await;
+                spin.restart();
             }
             let turn = self.turn();
             let status = turn.status;

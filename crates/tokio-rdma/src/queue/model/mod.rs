@@ -477,6 +477,7 @@ fn a_task_that_polls_after_its_own_post_loses_no_result_to_its_driver() {
         // No driver's thread has this number, so the driver takes the task for a rival.
         work_as(usize::MAX);
         THREAD.with(|thread| thread.streak_to_go.set(u8::MAX));
+        // Callers outside a task all count as the same, and so does a new lane's last one.
         let second = async {
             let mut lane = rig.queue.lane_of_thread().lock();
             (lane.chain_length, lane.chain_target) = (2, 2);

@@ -4,7 +4,6 @@ use std::mem;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use tokio::task::coop;
 use tokio_rdma_device::{Opcode, Remote};
 
 use super::task::SwapTask;
@@ -12,6 +11,7 @@ use super::word::{Joiner, Next, Seat, Verdict};
 use super::{Entry, Table};
 use crate::base::error::Outcome;
 use crate::base::polled_mutex::MutexGuard;
+use crate::queue::budget::Budget;
 use crate::queue::{Atomic, Deferred, Queue};
 
 /// The prior value, as `Err` if the closure declined; or the outcome of a failure.
@@ -26,6 +26,7 @@ pub(crate) struct Update<'a> {
     seed: u64,
     stage: Stage<'a>,
     applied: Applied,
+    budget: Budget,
 }
 
 /// A `key` is the word's in the table, and counts among its users.
@@ -86,6 +87,7 @@ impl<'a> Update<'a> {
             seed,
             stage: Stage::Outside,
             applied: Applied::default(),
+            budget: Budget::default(),
         }
     }
 
@@ -97,12 +99,11 @@ impl<'a> Update<'a> {
     ) -> Poll<Updated> {
         let (queue, remote, applied) = (self.queue, self.remote, &mut self.applied);
         let input = match &mut self.stage {
-            Stage::Outside => {
-                if queue.lanes.need_budget {
-                    ready!(coop::poll_proceed(cx)).made_progress();
-                }
-                return self.poll_enter(None, closure, cx);
+            Stage::Outside if queue.lanes.need_budget && self.budget.demands_yield() => {
+                cx.waker().wake_by_ref();
+                return Poll::Pending;
             }
+            Stage::Outside => return self.poll_enter(None, closure, cx),
             Stage::Joining { .. } => ready!(self.poll_join(queue.updates.lock(), cx)),
             Stage::Member(seat) => match ready!(poll_verdict(queue, remote, seat, cx)) {
                 Verdict::Ended(result) => return Poll::Ready(result.map(|()| applied.prior())),

@@ -162,8 +162,8 @@ impl SwapTask {
         };
         entry.request = Some(request);
         queue.post(cell, lane, PolledBy::Caller);
-        let is_small = queue.shard.is_parallel() || self.last_woken < LARGE_GROUP;
-        let caller = Caller::begin(queue.lanes.callers_help && is_small);
+        let may_poll = queue.shard.is_parallel() || self.last_woken < LARGE_GROUP;
+        let caller = Caller::begin(queue.lanes.callers_help && may_poll);
         (step, Some((request, caller)))
     }
 

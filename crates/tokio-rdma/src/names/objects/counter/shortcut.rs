@@ -86,7 +86,7 @@ where
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<u64>> {
         let this = self.as_mut().project();
         if let Some(tried) = this.first_try {
-            let claimed = tried.atomic.try_claim(cx);
+            let claimed = tried.atomic.try_claim();
             if let Some(prior) = claimed
                 && tried.bound.binding.vouches_for(0, tried.start)
             {
