@@ -74,10 +74,7 @@ fn a_task_that_polls_on_its_way_gets_each_value_once_and_still_yields() {
             let before = client.stats().operations;
             let polled = adds.as_mut().poll(cx);
             let submitted = client.stats().operations - before;
-            assert!(
-                submitted <= BUDGET + WORDS as u64,
-                "{submitted} in one poll"
-            );
+            assert!(submitted <= 2 * BUDGET, "{submitted} in one poll");
             polled
         })
         .await;
