@@ -239,6 +239,21 @@ impl<'a, T> Attempts<'a, T> {
         self.recover(binding, error).await.map(|()| false)
     }
 
+    /// [Settles](Self::settle) what has been `tried` on the [first](Tie::first) binding, if anything, and
+    /// gives its result if that stands.
+    pub(crate) async fn resume(
+        &mut self,
+        tried: Option<Result<u64>>,
+        end: impl Fn(&u64) -> u64,
+    ) -> Result<Option<u64>> {
+        let Some(result) = tried else {
+            return Ok(None);
+        };
+        let end = result.as_ref().map(end).map_err(Clone::clone);
+        let stands = Box::pin(self.settle(&self.tie.first.binding, end)).await?;
+        Ok(result.ok().filter(|_| stands))
+    }
+
     async fn vouch(&mut self, binding: &Binding, end: u64) -> Result<()> {
         let time_left = self.time_left();
         self.tie.handle().vouch(binding, end, time_left).await

@@ -6,6 +6,7 @@ pub(crate) mod lock;
 mod mark;
 pub(super) mod region;
 pub(crate) mod sequence;
+mod shortcut;
 pub(super) mod table;
 
 use crate::names::kind::Kind;

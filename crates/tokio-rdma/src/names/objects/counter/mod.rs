@@ -2,7 +2,6 @@
 
 mod doubtful;
 pub(super) mod owner;
-mod shortcut;
 
 use std::fmt;
 use std::sync::Arc;
@@ -10,8 +9,9 @@ use std::sync::Arc;
 use futures::{Stream, StreamExt, TryFutureExt, TryStreamExt};
 
 use self::doubtful::{Source, Standing};
+use super::shortcut::{Call, shortcut};
 use crate::api::remote::{
-    AtomicWord, RemoteAtomicU64, Sealed, exchanged, impl_atomic_word, request,
+    AtomicWord, RemoteAtomicU64, Request, Sealed, exchanged, impl_atomic_word, request,
 };
 use crate::base::error::Result;
 use crate::names::client::Client;
@@ -308,10 +308,45 @@ impl Counter {
         }
     }
 
+    /// Runs one atomic, and gives the prior value.
+    #[inline(always)]
+    fn run(&self, request: impl Request) -> impl Future<Output = Result<u64>> + Send {
+        shortcut(
+            (self, request),
+            move |(counter, request), tried| async move {
+                let mut attempts = counter.word().await?.attempts(Rule::OPERATION);
+                match attempts.resume(tried, |_| 0).await? {
+                    Some(prior) => Ok(prior),
+                    None => attempt!(attempts, |word| word.target.run(request).await),
+                }
+            },
+        )
+    }
+
     /// A load that is repeated if the connection ends under it.
     pub(super) async fn look(&self) -> Result<u64> {
         let word = self.word().await?;
         attempt!(word, Rule::REPEATABLE, |word| word.target.load().await)
+    }
+}
+
+impl<'a, R: Request> Call<'a> for (&'a Counter, R) {
+    #[inline(always)]
+    fn word(self) -> Option<&'a Word> {
+        match &self.0.standing {
+            Standing::Open(word) => Some(word),
+            Standing::Doubtful(_) => None,
+        }
+    }
+
+    #[inline(always)]
+    fn request(self) -> impl Request {
+        self.1
+    }
+
+    #[inline(always)]
+    fn end(self, _: u64) -> Option<u64> {
+        Some(0)
     }
 }
 

@@ -153,7 +153,7 @@ impl Blocks {
         let blocks = Arc::clone(self);
         let abandoned = Arc::clone(self);
         let fetch = async move {
-            let block = blocks.source.take(needed.max(blocks.size)).await;
+            let block = blocks.source.take(needed.max(blocks.size), None).await;
             blocks.fetched(block);
         };
         drop(next_block);

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use tokio::task::coop;
 
 use super::blocks::Blocks;
+use crate::api::remote::{Request, request};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::names::client::attempt::{Rule, attempt};
 use crate::names::client::handle::after_yield;
@@ -15,6 +16,7 @@ use crate::names::kind::Kind;
 use crate::names::limit::LAST_MARK;
 use crate::names::objects::counter::Counter;
 use crate::names::objects::counter::Word;
+use crate::names::objects::shortcut::{Call, shortcut};
 use crate::names::owner::directory::Directory;
 
 const LARGEST_BLOCK: u64 = 1 << 32;
@@ -128,10 +130,7 @@ impl Sequencer {
     async fn first_of(&self, count: u64) -> Result<u64> {
         let source = &self.source;
         let Some(blocks) = &self.blocks else {
-            return match source.take(count).await? {
-                ids if ids.end - ids.start < count => Err(source.exhausted()),
-                ids => Ok(ids.start),
-            };
+            return shortcut((source, count), IdSource::take_all).await;
         };
         // Most calls wait for nothing, and a loop of them must still let other tasks run.
         coop::consume_budget().await;
@@ -184,10 +183,18 @@ impl IdSource {
         }
     }
 
-    /// At least one id, and at most `count`.
+    /// The first of exactly `count` ids.
+    async fn take_all((source, count): (&Self, u64), tried: Option<Result<u64>>) -> Result<u64> {
+        match source.take(count, tried).await? {
+            ids if ids.end - ids.start < count => Err(source.exhausted()),
+            ids => Ok(ids.start),
+        }
+    }
+
+    /// At least one id, and at most `count`. It goes on from what the shortcut has `tried`.
     #[inline]
-    pub(super) async fn take(&self, count: u64) -> Result<Range<u64>> {
-        if self.is_exhausted() {
+    pub(super) async fn take(&self, count: u64, tried: Option<Result<u64>>) -> Result<Range<u64>> {
+        if tried.is_none() && self.is_exhausted() {
             return Err(after_yield(self.exhausted()).await);
         }
         let end = |first: u64| LAST_MARK.min(first.saturating_add(count));
@@ -200,16 +207,39 @@ impl IdSource {
             true => end(first),
             false => 0,
         };
-        let added = attempt!(
-            self.word,
-            rule,
-            |word| word.target.fetch_add(count).await,
-            end_to_vouch_for
-        );
-        match added? {
+        let mut attempts = self.word.attempts(rule);
+        let added = match attempts.resume(tried, end_to_vouch_for).await? {
+            Some(first) => first,
+            None => attempt!(
+                attempts,
+                |word| word.target.fetch_add(count).await,
+                end_to_vouch_for
+            )?,
+        };
+        match added {
             first @ ..LAST_MARK => Ok(first..end(first)),
             _ => Err(self.exhausted()),
         }
+    }
+}
+
+/// The call that takes so many ids.
+impl<'a> Call<'a> for (&'a IdSource, u64) {
+    #[inline(always)]
+    fn word(self) -> Option<&'a Word> {
+        (!self.0.is_exhausted()).then_some(&self.0.word)
+    }
+
+    #[inline(always)]
+    fn request(self) -> impl Request {
+        request::fetch_add(self.1)
+    }
+
+    #[inline(always)]
+    fn end(self, first: u64) -> Option<u64> {
+        let (source, count) = self;
+        let end = first.checked_add(count).filter(|&end| end <= LAST_MARK)?;
+        Some(if source.is_sequence { end } else { 0 })
     }
 }
 

@@ -1,4 +1,4 @@
-//! The future of a counter's single atomics, which takes a short way while all is well.
+//! The future of an object's single atomic, which takes a short way while all is well.
 
 use std::mem;
 use std::pin::Pin;
@@ -6,48 +6,44 @@ use std::task::{Context, Poll, ready};
 
 use pin_project_lite::pin_project;
 
-use super::Counter;
-use super::doubtful::Standing;
+use super::counter::Word;
 use crate::api::remote::{RemoteAtomicU64, Request};
 use crate::base::error::Result;
 use crate::base::process::Moment;
-use crate::names::client::attempt::{Bound, Rule, attempt};
+use crate::names::client::attempt::Bound;
 use crate::queue::Atomic;
 
-impl Counter {
-    /// Runs one atomic, and gives the prior value.
-    #[inline(always)]
-    pub(super) fn run(&self, request: impl Request) -> impl Future<Output = Result<u64>> + Send {
-        Shortcut {
-            counter: self,
-            request,
-            is_new: true,
-            first_try: None,
-            detour: None,
-            start_detour: Self::detour,
-        }
-    }
+/// One atomic on the word of an object.
+pub(super) trait Call<'a>: Copy + Send {
+    /// The word, unless the call has to take the detour from the start.
+    fn word(self) -> Option<&'a Word>;
 
-    /// The whole operation, or what remains of it once the shortcut has `tried` it.
-    async fn detour(&self, request: impl Request, tried: Option<Result<u64>>) -> Result<u64> {
-        let word = self.word().await?;
-        let mut attempts = word.attempts(Rule::OPERATION);
-        if let Some(result) = tried {
-            let end = result.clone().map(|_| 0);
-            if Box::pin(attempts.settle(&word.first().binding, end)).await? {
-                return result;
-            }
-        }
-        attempt!(attempts, |word| word.target.run(request).await)
+    fn request(self) -> impl Request;
+
+    /// The end of the values that the owner has to vouch for, unless `prior` needs the detour.
+    fn end(self, prior: u64) -> Option<u64>;
+}
+
+/// Gives the prior value. `detour` is the whole call, or what remains of it after a try with the given result.
+#[inline(always)]
+pub(super) fn shortcut<'a, C: Call<'a>, D: Future<Output = Result<u64>> + Send>(
+    call: C,
+    detour: impl Fn(C, Option<Result<u64>>) -> D + Send,
+) -> impl Future<Output = Result<u64>> + Send {
+    Shortcut {
+        call,
+        is_new: true,
+        first_try: None,
+        detour: None,
+        start_detour: detour,
     }
 }
 
 pin_project! {
-    /// The state machine of [`attempt!`] costs an add a tenth of its instructions. So this makes the
+    /// The state machine of `attempt!` costs an add a tenth of its instructions. So this makes the
     /// first try by hand, if that need not wait for anything, and leaves all else to the detour.
-    struct Shortcut<'a, R, S, D> {
-        counter: &'a Counter,
-        request: R,
+    struct Shortcut<'a, C, S, D> {
+        call: C,
         is_new: bool,
         first_try: Option<Try<'a>>,
         #[pin]
@@ -74,10 +70,21 @@ impl<'a> Try<'a> {
     }
 }
 
-impl<'a, R, S, D> Future for Shortcut<'a, R, S, D>
+#[inline(always)]
+fn stands<'a>(
+    call: impl Call<'a>,
+    prior: u64,
+    bound: &Bound<RemoteAtomicU64>,
+    start: Moment,
+) -> bool {
+    call.end(prior)
+        .is_some_and(|end| bound.binding.vouches_for(end, start))
+}
+
+impl<'a, C, S, D> Future for Shortcut<'a, C, S, D>
 where
-    R: Request,
-    S: Fn(&'a Counter, R, Option<Result<u64>>) -> D,
+    C: Call<'a>,
+    S: Fn(C, Option<Result<u64>>) -> D,
     D: Future<Output = Result<u64>>,
 {
     type Output = Result<u64>;
@@ -88,7 +95,7 @@ where
         if let Some(tried) = this.first_try {
             let claimed = tried.atomic.try_claim();
             if let Some(prior) = claimed
-                && tried.bound.binding.vouches_for(0, tried.start)
+                && stands(*this.call, prior, tried.bound, tried.start)
             {
                 // It has given up its slot, so a drop would only cost instructions.
                 mem::forget(this.first_try.take());
@@ -99,12 +106,12 @@ where
         if !mem::take(this.is_new) {
             return self.poll_detour(cx);
         }
-        if let Standing::Open(word) = &this.counter.standing
+        if let Some(word) = this.call.word()
             && let bound = word.first()
             && bound.is_ready()
             && let Some(queue) = bound.target.direct_queue()
         {
-            let opcode = || bound.target.opcode(*this.request);
+            let opcode = || bound.target.opcode(this.call.request());
             let Some(atomic) = Atomic::try_submit(queue, opcode, false, cx.waker()) else {
                 *this.first_try = Some(Try::new(bound, Atomic::new(queue)));
                 return self.poll_first_try(None, cx);
@@ -117,10 +124,10 @@ where
     }
 }
 
-impl<'a, R, S, D> Shortcut<'a, R, S, D>
+impl<'a, C, S, D> Shortcut<'a, C, S, D>
 where
-    R: Request,
-    S: Fn(&'a Counter, R, Option<Result<u64>>) -> D,
+    C: Call<'a>,
+    S: Fn(C, Option<Result<u64>>) -> D,
     D: Future<Output = Result<u64>>,
 {
     /// Goes on with a first try that has not ended, has failed, or has `claimed` a result that nobody
@@ -136,11 +143,15 @@ where
         let Try { bound, start, .. } = *tried;
         let result = match claimed {
             Some(prior) => Ok(prior),
-            None => ready!(tried.atomic.poll(bound.target.opcode(*this.request), cx)),
+            None => ready!(
+                tried
+                    .atomic
+                    .poll(bound.target.opcode(this.call.request()), cx)
+            ),
         };
         *this.first_try = None;
-        match result.map_err(|outcome| bound.target.failed(*this.request, outcome)) {
-            Ok(prior) if bound.binding.vouches_for(0, start) => Poll::Ready(Ok(prior)),
+        match result.map_err(|outcome| bound.target.failed(this.call.request(), outcome)) {
+            Ok(prior) if stands(*this.call, prior, bound, start) => Poll::Ready(Ok(prior)),
             result => self.take_detour(Some(result), cx),
         }
     }
@@ -152,7 +163,7 @@ where
         cx: &mut Context<'_>,
     ) -> Poll<Result<u64>> {
         let mut this = self.as_mut().project();
-        let detour = (this.start_detour)(this.counter, *this.request, tried);
+        let detour = (this.start_detour)(*this.call, tried);
         this.detour.set(Some(detour));
         self.poll_detour(cx)
     }
