@@ -9,7 +9,6 @@ use std::time::Instant;
 use futures::future::try_join_all;
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use test_support::assert_each_once;
-use tokio::runtime::Builder;
 use tokio::task::{coop, spawn_blocking};
 use tokio_rdma::{Access, Options, Result, Stats};
 
@@ -130,14 +129,6 @@ fn operations_end_under_an_executor_that_never_renews_the_budget() {
 
 /// Runs `test` on the fake, in `block_on` of a runtime with two workers.
 fn on_two_workers(test: impl Future<Output = Result<()>> + Send + 'static) {
-    let run = || {
-        let mut workers = Builder::new_multi_thread();
-        workers
-            .worker_threads(2)
-            .enable_all()
-            .build()
-            .unwrap()
-            .block_on(test)
-    };
+    let run = || with_workers(2).block_on(test);
     on_cards(&[CONNECTX], async { spawn_blocking(run).await.unwrap() });
 }

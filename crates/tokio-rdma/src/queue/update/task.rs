@@ -102,9 +102,6 @@ impl SwapTask {
         loop {
             let (step, submitted) = self.next_step();
             if let Some((request, mut caller)) = submitted {
-                if is_parallel {
-                    caller = caller.without_yields();
-                }
                 let (queue, cell) = (&self.queue, self.queue.lanes.get(request.lane));
                 drop(poll_fn(|cx| queue.poll_finished(cell, request.slot, &mut caller, cx)).await);
                 caller.end();
@@ -162,8 +159,11 @@ impl SwapTask {
         };
         entry.request = Some(request);
         queue.post(cell, lane, PolledBy::Caller);
-        let may_poll = queue.shard.is_parallel() || self.last_woken < LARGE_GROUP;
-        let caller = Caller::begin(queue.lanes.callers_help && may_poll);
+        let may_poll = queue.lanes.callers_help;
+        let caller = match queue.shard.is_parallel() {
+            true => Caller::begin(may_poll).without_yields(),
+            false => Caller::begin(may_poll && self.last_woken < LARGE_GROUP),
+        };
         (step, Some((request, caller)))
     }
 

@@ -144,6 +144,12 @@ impl Sequencer {
     }
 }
 
+/// The end of `count` ids from `first` on, cut off at the last id.
+#[inline(always)]
+fn end_of(first: u64, count: u64) -> u64 {
+    LAST_MARK.min(first.saturating_add(count))
+}
+
 fn check_count(what: &str, count: u64) -> Result<()> {
     if (1..=LARGEST_BLOCK).contains(&count) {
         return Ok(());
@@ -183,6 +189,15 @@ impl IdSource {
         }
     }
 
+    /// The owner has to have reserved the ids before this. Only a sequence reserves any.
+    #[inline(always)]
+    fn end_to_vouch_for(&self, first: u64, count: u64) -> u64 {
+        match self.is_sequence && first < LAST_MARK {
+            true => end_of(first, count),
+            false => 0,
+        }
+    }
+
     /// The first of exactly `count` ids.
     async fn take_all((source, count): (&Self, u64), tried: Option<Result<u64>>) -> Result<u64> {
         match source.take(count, tried).await? {
@@ -197,16 +212,12 @@ impl IdSource {
         if tried.is_none() && self.is_exhausted() {
             return Err(after_yield(self.exhausted()).await);
         }
-        let end = |first: u64| LAST_MARK.min(first.saturating_add(count));
         // A counter has no limit, and whoever else uses it may mind an add that is applied twice.
         let rule = match self.is_sequence {
             true => Rule::REPEATABLE,
             false => Rule::OPERATION,
         };
-        let end_to_vouch_for = |&first: &u64| match self.is_sequence && first < LAST_MARK {
-            true => end(first),
-            false => 0,
-        };
+        let end_to_vouch_for = |&first: &u64| self.end_to_vouch_for(first, count);
         let mut attempts = self.word.attempts(rule);
         let added = match attempts.resume(tried, end_to_vouch_for).await? {
             Some(first) => first,
@@ -217,13 +228,13 @@ impl IdSource {
             )?,
         };
         match added {
-            first @ ..LAST_MARK => Ok(first..end(first)),
+            first @ ..LAST_MARK => Ok(first..end_of(first, count)),
             _ => Err(self.exhausted()),
         }
     }
 }
 
-/// The call that takes so many ids.
+/// A call that takes ids, and how many.
 impl<'a> Call<'a> for (&'a IdSource, u64) {
     #[inline(always)]
     fn word(self) -> Option<&'a Word> {
@@ -238,8 +249,8 @@ impl<'a> Call<'a> for (&'a IdSource, u64) {
     #[inline(always)]
     fn end(self, first: u64) -> Option<u64> {
         let (source, count) = self;
-        let end = first.checked_add(count).filter(|&end| end <= LAST_MARK)?;
-        Some(if source.is_sequence { end } else { 0 })
+        let all_fit = first.saturating_add(count) <= LAST_MARK;
+        all_fit.then(|| source.end_to_vouch_for(first, count))
     }
 }
 
