@@ -34,7 +34,7 @@ pub(crate) struct Uptime(pub(crate) u64);
 /// passing a cache line between them costs more than the clock does.
 #[derive(Clone, Copy)]
 struct Reading {
-    /// It is one more than that of the thread's reading before, or else the first of a new block.
+    /// A thread counts its readings up, and starts a new [`BLOCK`] when one is full.
     number: u64,
     /// The [clock](Process::clock) that it read, since simulated hosts share a thread.
     clock: usize,

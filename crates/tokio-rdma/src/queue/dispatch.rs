@@ -96,8 +96,8 @@ impl Queue {
     ) {
         let combined_before = state.stats.combined;
         let end = state.post(&mut lane.lane);
-        // Adds that were combined count double. Three on one word then give a target of 2, which adds that
-        // combine never reach, so they go on waiting for each other.
+        // Each add that was combined counts twice, so three tasks on one word get a target of 2. Their adds
+        // count as one request, and so go on waiting for each other.
         let combined = (state.stats.combined - combined_before) as u32;
         let window = lane.lane.window() + 2 * combined;
         lane.chain_length = 0;

@@ -129,7 +129,8 @@ pub(super) struct Lanes {
     is_congested: AtomicBool,
     /// Whether callers post and poll on their way.
     pub(super) callers_help: bool,
-    /// Whether results spend Tokio's [budget](super::budget).
+    /// Whether results spend Tokio's [budget](super::budget). It is a copy of the shard's `is_parallel`,
+    /// which spares each atomic a load.
     pub(super) need_budget: bool,
     combines: bool,
 }

@@ -58,7 +58,7 @@ pub(super) struct Wishes {
 #[derive(Debug, Default)]
 pub(super) struct Takeovers {
     recent: Option<(u32, Instant)>,
-    /// How many single atomics the lane had had at the last one.
+    /// The lane's count of single atomics at its last takeover.
     single_atomics: u64,
 }
 

@@ -1,4 +1,6 @@
 //! The future of an object's single atomic, which takes a short way while all is well.
+//!
+//! Whatever needs waiting or another try is left to the *detour*, an ordinary `async` block.
 
 use std::mem;
 use std::pin::Pin;
@@ -24,7 +26,7 @@ pub(super) trait Call<'a>: Copy + Send {
     fn end(self, prior: u64) -> Option<u64>;
 }
 
-/// Gives the prior value. `detour` is the whole call, or what remains of it after a try with the given result.
+/// Runs `call`, and gives the prior value. `detour` gets the result of the first try, if there was one.
 #[inline(always)]
 pub(super) fn shortcut<'a, C: Call<'a>, D: Future<Output = Result<u64>> + Send>(
     call: C,
@@ -70,6 +72,7 @@ impl<'a> Try<'a> {
     }
 }
 
+/// Whether `prior` can be returned as it is, for a try that began at `start`.
 #[inline(always)]
 fn stands<'a>(
     call: impl Call<'a>,

@@ -45,7 +45,7 @@ pub(in crate::queue) struct Inbox {
     is_active: bool,
     /// The driver has taken a turn since the last sweep.
     has_turned: bool,
-    /// The thread on which a caller has lately posted and polled, and the job that this amounts to.
+    /// The thread of the last caller that has done this driver's work itself, and the job that it did.
     rival: Option<(usize, Job)>,
     /// The shard has failed, so polling is of no more use.
     has_failed: bool,
@@ -108,6 +108,7 @@ impl Inbox {
         self.busy_lanes -= 1;
     }
 
+    /// Notes that a caller on this thread does `job` itself, and polls too.
     pub(in crate::queue) fn caller_does(&mut self, job: Job) {
         self.rival = Some((thread_number(), job));
     }
